@@ -1,0 +1,50 @@
+# Each target sets up .venv first. An existing .venv is kept, and only gains what it lacks.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+PYTEST_ARGS ?= -n 2
+# The constraint makes pip fail where a library would have it replace PyTorch.
+INSTALL := echo "$(TORCH)" > $(VENV)/torch.txt && $(BIN)/python -m pip install --constraint $(VENV)/torch.txt
+
+.PHONY: benchmark docs demo test test-slow test-torch lint
+
+demo: $(VENV)/.installed
+	$(BIN)/gradsan demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS) -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS) -m slow
+
+# The tests on another PyTorch, in an environment of its own. SUITES=test leaves out the slow ones.
+SUITES ?= test test-slow
+test-torch:
+	$(if $(VERSION),,$(error Name a PyTorch version: make test-torch VERSION=2.9.1))
+	$(MAKE) VENV=.venv-$(VERSION) TORCH=torch==$(VERSION) $(SUITES)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python -c "from gradsan.rules.catalog import manual; print(manual(), end=str())" > docs/rules.md
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradsan needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(INSTALL) "$(TORCH)" numpy
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) -e ".[dev]"
+	touch $@
+
+benchmark: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/hawkes.py

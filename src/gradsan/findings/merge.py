@@ -1,0 +1,45 @@
+"""One cause is one finding, however many processes or runs saw it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from gradsan.findings.model import Coverage, Finding
+from gradsan.findings.report import Report
+
+_ORDER = {"error": 0, "warning": 1, "note": 2}
+
+
+def identity(finding: Finding) -> tuple[str, str, int]:
+    return finding.rule, finding.cause.file, finding.cause.line
+
+
+def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """Gravest first. The gravest account of each cause is kept, from the lowest rank that gave it."""
+    groups: dict[tuple[str, str, int], list[Finding]] = {}
+    for finding in sorted(findings, key=lambda finding: (_ORDER[finding.severity], finding.ranks)):
+        groups.setdefault(identity(finding), []).append(finding)
+    return [
+        replace(group[0], ranks=sorted({rank for finding in group for rank in finding.ranks}))
+        for group in groups.values()
+    ]
+
+
+def merge_coverage(parts: Iterable[Coverage]) -> Coverage:
+    total = Coverage()
+    for part in parts:
+        total.steps = max(total.steps, part.steps)  # ranks take their steps together
+        total.backward_passes += part.backward_passes
+        total.checked_closely += part.checked_closely
+        total.unseen += [phrase for phrase in part.unseen if phrase not in total.unseen]
+    return total
+
+
+def merge_reports(reports: Sequence[Report]) -> Report:
+    """Combine reports, such as one from each node of a job. The command and status are the first failure's."""
+    return replace(
+        next((report for report in reports if report.exit_status), reports[0]),
+        findings=merge_findings(finding for report in reports for finding in report.findings),
+        coverage=merge_coverage(report.coverage for report in reports),
+        processes=[process for report in reports for process in report.processes],
+        problems=list(dict.fromkeys(problem for report in reports for problem in report.problems)),
+    )

@@ -1,0 +1,39 @@
+"""The outcome of a run, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradsan._version import __version__
+from gradsan.findings.model import Coverage, Finding, Severity
+
+FORMAT = 1
+
+FailOn = Literal["error", "warning", "never"]
+_FAILING: dict[FailOn, tuple[Severity, ...]] = {"error": ("error",), "warning": ("error", "warning"), "never": ()}
+
+
+@dataclass
+class Process:
+    """A process that gradsan attached to."""
+
+    pid: int
+    rank: int | None = None
+    coverage: Coverage = field(default_factory=Coverage)
+
+
+@dataclass(kw_only=True)
+class Report:
+    format: int = FORMAT
+    version: str = __version__
+    command: list[str] = field(default_factory=list)
+    # The program's own; minus the signal's number if one ended it.
+    exit_status: int = 0
+    timed_out: bool = False
+    findings: list[Finding]
+    coverage: Coverage = field(default_factory=Coverage)
+    processes: list[Process] = field(default_factory=list)
+    # Failures of gradsan itself.
+    problems: list[str] = field(default_factory=list)
+
+    def fails(self, fail_on: FailOn) -> bool:
+        return any(finding.severity in _FAILING[fail_on] and finding.is_new is not False for finding in self.findings)

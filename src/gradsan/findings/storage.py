@@ -1,0 +1,70 @@
+"""Read and write the JSON report. Never imported inside the user's process."""
+
+import json
+import os
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from gradsan.errors import InputError
+from gradsan.findings.report import FORMAT, Report
+
+
+def check_writable(path: Path) -> None:
+    """Fail now rather than after hours of training."""
+    try:
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"cannot write {path}: Permission denied")
+        if not _is_device(path):
+            tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_report(report: Report, path: Path) -> None:
+    write_text(json.dumps(asdict(report), indent=2) + "\n", path)
+
+
+def write_text(text: str, path: Path) -> None:
+    """Replace the file in one move, so that no reader sees half a report."""
+    try:
+        if _is_device(path):
+            path.write_text(text, "utf-8", "backslashreplace")
+            return
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".gradsan-{os.getpid()}.tmp")
+        try:
+            draft.write_text(text, "utf-8", "backslashreplace")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_report(path: Path) -> Report:
+    import msgspec
+
+    try:
+        # Unlike msgspec's parser, this one takes a BOM, UTF-16, and file names that are not Unicode.
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    number = data.get("format") if isinstance(data, dict) else None
+    if type(number) is not int or number < 1:
+        raise InputError(f"{path} is not a gradsan report: it has no format number")
+    if number > FORMAT:
+        raise InputError(f"{path} has report format {number}, and this gradsan reads format {FORMAT}; upgrade gradsan")
+    try:
+        return msgspec.convert(data, Report)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(f"{path} is a damaged report: {error}") from None
+
+
+def _is_device(path: Path) -> bool:
+    """A pipe or the like, which is written to and never replaced."""
+    return path.exists() and not path.is_file()

@@ -1,0 +1,16 @@
+"""What a watcher is asked to do."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    select: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    steps: int | None = None
+    pdb: bool = False
+    check_functions: bool = False
+    every_step: bool = False
+    # The first and the last step to watch closely, instead of sampling.
+    watch_steps: tuple[int, int] | None = None

@@ -1,0 +1,37 @@
+"""Finds where Python code writes to a NumPy array, which no PyTorch call shows."""
+
+import ast
+from collections.abc import Iterator
+
+from gradsan.history.sites import Stack
+from gradsan.source.flow import own_nodes, reached_names, target_names
+from gradsan.source.spots import Spot, called_name, frames_of
+
+_WRITING_METHODS = {"fill", "sort", "partition", "put", "itemset"}
+_WRITING_FUNCTIONS = {"copyto", "shuffle", "fill_diagonal", "putmask", "place", "put", "put_along_axis", "readinto"}
+
+
+def find_array_write(shared: Stack) -> Spot | None:
+    """The one statement that writes to the array which is shared at `shared`. None if there are none or several."""
+    spot = next(iter(frames_of(shared)), None)
+    if spot is None or spot.file is None or spot.scope is None or not isinstance(spot.node, ast.Call):
+        return None
+    is_wrapped = called_name(spot.node) in {"from_numpy", "as_tensor", "asarray", "frombuffer"}
+    is_wrapped &= not ast.unparse(spot.node.func).startswith(("np.", "numpy."))
+    names = set(target_names(spot.node.args[:1])) if is_wrapped else reached_names(spot)
+    nodes = ast.walk(spot.file.tree) if any("." in name for name in names) else own_nodes(spot.scope)
+    writes = [node for node in nodes if isinstance(node, ast.stmt | ast.expr) and names & set(_written(node))]
+    return spot.at(writes[0]).inferred() if len(writes) == 1 else None
+
+
+def _written(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.AugAssign):
+        yield from target_names([node.target])
+    elif isinstance(node, ast.Assign):
+        yield from target_names([target for target in node.targets if isinstance(target, ast.Subscript)])
+    elif isinstance(node, ast.Call):
+        yield from target_names([keyword.value for keyword in node.keywords if keyword.arg == "out"])
+        if isinstance(node.func, ast.Attribute) and node.func.attr in _WRITING_METHODS:
+            yield from target_names([node.func.value])
+        if called_name(node) in _WRITING_FUNCTIONS:
+            yield from target_names(node.args[:1])

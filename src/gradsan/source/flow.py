@@ -1,0 +1,128 @@
+"""Follows a value through Python code, where no PyTorch call shows the way."""
+
+import ast
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+
+from gradsan.history.sites import Stack
+from gradsan.source.spots import Spot, called_name, frames_of
+
+_STORING_METHODS = {"append", "extend", "add", "insert", "appendleft", "update", "setdefault", "put", "push"}
+_GRAPH_DROPPERS = {"detach", "item", "data", "tolist", "numpy", "size", "shape", "argmax"}
+_PYTHON_CASTS = {"float", "int", "len", "print", "str", "format"}
+
+
+def names_in(node: ast.AST) -> set[str]:
+    """The variables and dotted attributes that an expression mentions."""
+    return {ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)}
+
+
+def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    """The nodes of a function or module in source order, without those of the functions that it defines."""
+    for child in ast.iter_child_nodes(scope):
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield child
+            yield from own_nodes(child)
+
+
+def contains(outer: ast.AST, inner: ast.AST | None) -> bool:
+    return any(part is inner for part in ast.walk(outer))
+
+
+def transfer(node: ast.AST) -> tuple[list[ast.expr], list[ast.expr]] | None:
+    """The targets and the values of an assignment, a loop or a call such as `append`."""
+    match node:
+        case ast.Assign(targets=targets, value=value):
+            return targets, [value]
+        case ast.AugAssign(target=target, value=value) | ast.NamedExpr(target=target, value=value):
+            return [target], [value]
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            return [target], [value]
+        case ast.For(target=target, iter=value) | ast.comprehension(target=target, iter=value):
+            return [target], [value]
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr=method)) as call) if (
+            method in _STORING_METHODS
+        ):
+            return [owner], [*call.args, *(keyword.value for keyword in call.keywords)]
+    return None
+
+
+def target_names(targets: Collection[ast.expr]) -> list[str]:
+    names = []
+    for target in targets:
+        while isinstance(target, ast.Subscript | ast.Starred):
+            target = target.value
+        names += target_names(target.elts) if isinstance(target, ast.Tuple | ast.List) else [ast.unparse(target)]
+    return names
+
+
+def graph_names(node: ast.AST) -> set[str]:
+    """The names whose graph an expression may keep: not those behind `.item()` or `.detach()`."""
+    if isinstance(node, ast.Attribute) and node.attr in _GRAPH_DROPPERS:
+        return set()
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _PYTHON_CASTS:
+        return set()
+    if isinstance(node, ast.JoinedStr | ast.Compare):
+        return set()
+    own = {ast.unparse(node)} if isinstance(node, ast.Name | ast.Attribute) else set()
+    return own.union(*map(graph_names, ast.iter_child_nodes(node)))
+
+
+def reached_names(spot: Spot, carried: Collection[str] = ()) -> set[str]:
+    """The names in the spot's function that may be computed from it, or from the `carried` names."""
+    moves = [move for node in own_nodes(spot.scope or ast.Pass()) if (move := transfer(node))]
+    reached, before = set(carried), -1
+    while len(reached) > before:
+        before = len(reached)
+        for targets, values in moves:
+            if any(contains(value, spot.node) or names_in(value) & reached for value in values):
+                reached.update(target_names(targets))
+    return reached
+
+
+def is_returned(spot: Spot, names: Collection[str]) -> bool:
+    exits = (node for node in own_nodes(spot.scope or ast.Pass()) if isinstance(node, ast.Return | ast.Yield))
+    return any(contains(node, spot.node) or not names_in(node).isdisjoint(names) for node in exits)
+
+
+def split_at_common_function(first: Stack, second: Stack) -> tuple[list[Spot], list[Spot]]:
+    """Both stacks from their innermost frame out to the function in which they part."""
+    ours, theirs = frames_of(first), frames_of(second)
+    while (
+        len(ours) > 1 and len(theirs) > 1 and ours[-1].place == theirs[-1].place and ours[-2].scope is theirs[-2].scope
+    ):
+        ours.pop()
+        theirs.pop()
+    return ours, theirs
+
+
+@lru_cache(maxsize=4096)
+def flows(source: Stack, sink: Stack) -> bool:
+    """Whether the Python value made at `source` may be used by the expression at `sink`."""
+    ours, theirs = split_at_common_function(source, sink)
+    if not ours or not theirs or theirs[-1].node is None:
+        return False
+    attributes: set[str] = set()
+    for spot in ours[:-1]:
+        reached = reached_names(spot)
+        attributes |= {name for name in reached if name.startswith("self.")}
+        if not is_returned(spot, reached):
+            return any(spot.node is not None and names_in(spot.node) & attributes for spot in theirs)
+    start, end = ours[-1], theirs[-1]
+    if start.scope is not end.scope or end.node is None:
+        return False
+    return contains(end.node, start.node) or bool(names_in(end.node) & reached_names(start))
+
+
+def grad_switch_around(stack: Stack, switches: Collection[str]) -> tuple[Spot, Spot] | None:
+    """The innermost `with` item or decorator that calls one of `switches`, and the spot that it covers."""
+    for spot in frames_of(stack):
+        for node in spot.outwards():
+            calls = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
+            calls = node.decorator_list if isinstance(node, ast.FunctionDef) else calls
+            for call in calls:
+                if called_name(call) in switches:
+                    return spot.at(call), spot
+            if isinstance(node, ast.FunctionDef):
+                break
+    return None

@@ -1,0 +1,132 @@
+"""Finds the statement that keeps a tensor beyond the step that made it."""
+
+import ast
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from gradsan.history.sites import Stack
+from gradsan.source.flow import (
+    contains,
+    graph_names,
+    is_returned,
+    own_nodes,
+    target_names,
+    transfer,
+)
+from gradsan.source.spots import Spot, called_name, frames_of
+
+
+@dataclass(frozen=True)
+class Keeper:
+    spot: Spot
+    # What it is kept in: `self.state`, `history`, `hidden`.
+    name: str | None
+    # The variable that is stored, if the statement stores one.
+    stored: str | None = None
+    # False if the statement only binds a variable.
+    is_store: bool = False
+    # The decorator that keeps the results of its function.
+    cache: Spot | None = None
+
+
+def find_keeper(made: Stack, holders: Collection[str] = ()) -> Keeper | None:
+    """Follow a tensor from where it was made, through returns, to an attribute, a container or a variable.
+
+    `holders` are the names known to hold it, which decide between several stores.
+    """
+    fallback = None
+    for spot in frames_of(made):
+        move = transfer(spot.statement) if spot.statement else None
+        names = target_names(move[0]) if move else []
+        stores = list(_stores(spot, names))
+        store = next((keeper for keeper in stores if _last_part(keeper.name) in holders), None)
+        if store is None and stores and not any(name in holders for name in names):
+            store = stores[0]
+        store = store or next((keeper for keeper in _carriers(spot, names) if keeper.name in holders), None)
+        if store is not None:
+            return store
+        held = next((name for name in reversed(names) if name in holders), names[-1] if names else None)
+        fallback = Keeper(spot.whole_statement(), held)
+        for decorator in getattr(spot.scope, "decorator_list", ()):
+            if "cache" in called_name(decorator):
+                return Keeper(spot.whole_statement(), f"{spot.place.function}()", cache=spot.at(decorator))
+        if not is_returned(spot, names):
+            break
+    return fallback
+
+
+def find_store(near: Spot, holder: str) -> Keeper | None:
+    """The statement in a file that stores something with a graph under the name `holder`."""
+    for node in ast.walk(near.file.tree) if near.file else ():
+        move = transfer(node) if isinstance(node, ast.stmt) and not isinstance(node, ast.For) else None
+        if move is None or not any(_may_have_graph(value) for value in move[1]):
+            continue
+        for name in target_names(move[0]):
+            if _last_part(name) == holder and isinstance(node, ast.stmt):
+                return Keeper(near.at(node).inferred(), name, is_store=True)
+    return None
+
+
+def _may_have_graph(value: ast.expr) -> bool:
+    return bool(graph_names(value)) and called_name(value) not in {"zeros", "ones", "empty", "tensor", "list", "deque"}
+
+
+def _last_part(name: str | None) -> str:
+    return (name or "").rpartition(".")[2]
+
+
+def _stores(spot: Spot, names: Collection[str], depth: int = 0) -> Iterator[Keeper]:
+    """The statements that put the spot, or one of `names`, into an attribute or a container."""
+    for node in own_nodes(spot.scope or ast.Pass()):
+        if not isinstance(node, ast.stmt) or node.lineno < (spot.statement or node).lineno:
+            continue
+        move = transfer(node)
+        if move is not None and _outlasts_function(node, move[0]):
+            passed = [name for value in move[1] for name in names if name in _passed_on(value)]
+            if passed or node is spot.statement:
+                kept = next((name for name in target_names(move[0]) if "." in name), target_names(move[0])[0])
+                yield Keeper(spot.at(node), kept, passed[0] if passed and node is not spot.statement else None, True)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and depth == 0:
+            yield from _stores_in_callee(spot, node.value, names)
+
+
+def _carriers(spot: Spot, names: Collection[str]) -> Iterator[Keeper]:
+    """The statements like `state = new`, whose variable the next round reads before it gets this far."""
+    nodes = list(own_nodes(spot.scope or ast.Pass()))
+    last = (spot.statement and spot.statement.end_lineno) or 0
+    loop = next((node for node in spot.outwards() if isinstance(node, ast.For | ast.While)), None)
+    read = {n.id for n in nodes if isinstance(n, ast.Name) and loop and loop.lineno <= n.lineno <= last}
+    for node in nodes:
+        if isinstance(node, ast.Assign) and node.lineno > last and isinstance(node.targets[0], ast.Name):
+            passed = [name for name in names if name in _passed_on(node.value)]
+            if passed and node.targets[0].id in read - set(names):
+                yield Keeper(spot.at(node), node.targets[0].id, passed[0], is_store=True)
+
+
+def _passed_on(value: ast.expr) -> set[str]:
+    """The names that an expression hands on as they are, alone or inside a literal."""
+    if isinstance(value, ast.Tuple | ast.List | ast.Dict):
+        return set().union(*map(_passed_on, value.values if isinstance(value, ast.Dict) else value.elts))
+    if isinstance(value, ast.IfExp):
+        return _passed_on(value.body) | _passed_on(value.orelse)
+    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in {"cpu", "to"}:
+        return _passed_on(value.func.value)
+    return {value.id} if isinstance(value, ast.Name) else set()
+
+
+def _outlasts_function(statement: ast.stmt, targets: list[ast.expr]) -> bool:
+    parts = [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
+    return isinstance(statement, ast.Expr) or any(isinstance(part, ast.Attribute | ast.Subscript) for part in parts)
+
+
+def _stores_in_callee(spot: Spot, call: ast.Call, names: Collection[str]) -> Iterator[Keeper]:
+    for function in ast.walk(spot.file.tree) if spot.file and not contains(call, spot.node) else ():
+        if isinstance(function, ast.FunctionDef) and function.name == called_name(call):
+            parameters = [arg.arg for arg in function.args.args if arg.arg not in {"self", "cls"}]
+            given = [name for name, arg in zip(parameters, call.args, strict=False) if _passed_on(arg) & set(names)]
+            if given:
+                yield from (k for k in _stores(spot.at(function.body[0]), given, 1) if k.stored or _is_first(k, given))
+
+
+def _is_first(keeper: Keeper, names: Collection[str]) -> bool:
+    return keeper.spot.node is not None and not graph_names(keeper.spot.node).isdisjoint(names)

@@ -1,0 +1,106 @@
+"""The recent past of one process."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Generic, TypeVar
+
+from gradsan.history.events import Backward, Update, Write
+from gradsan.history.tracing import makers_behind
+from gradsan.history.values import Leaf, Optimizer, Value
+
+STEPS_KEPT = 8
+CALLS_KEPT = 60_000
+PAGE_SIZE = 15_000
+WRITES_KEPT = 8_000
+EVENTS_KEPT = 256
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """The latest events of one kind. Unlike a deque, it can be read while another thread adds to it."""
+
+    def __init__(self, most: int) -> None:
+        self._events: deque[T] = deque(maxlen=most)
+        self.append, self.extend, self.clear = self._events.append, self._events.extend, self._events.clear
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(list(self._events))
+
+    def __reversed__(self) -> Iterator[T]:
+        return reversed(list(self._events))
+
+    def __getitem__(self, index: int) -> T:
+        return self._events[index]
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+
+class History:
+    def __init__(self) -> None:
+        self.step = 0
+        self.tick = count(1).__next__
+        # By the tensor's id. Ids are reused, so an entry counts only while it refers to that tensor.
+        self.values: dict[int, Value] = {}
+        self.leaves: dict[int, Leaf] = {}
+        # The calls since the last step, or the last part of a very long one.
+        self.page: list[Value] = []
+        self._pages: deque[list[Value]] = deque()
+        self._sweep_at = PAGE_SIZE
+        self.escapes = Recent[Value](EVENTS_KEPT)
+        self.writes = Recent[Write](WRITES_KEPT)
+        self.backwards = Recent[Backward](EVENTS_KEPT)
+        self.updates = Recent[Update](EVENTS_KEPT)
+        # Stand-ins for the calls behind the nodes of a step that was watched lightly.
+        self.inferred: dict[int, Value] = {}
+        self.optimizers: dict[int, Optimizer] = {}
+        # The last step in which a tensor that outlived an earlier one was built on.
+        self.carried_step = -1
+        # When a tensor was last given a hook, or told to retain its gradient.
+        self.hooked_clock = 0
+
+    def turn_page(self) -> None:
+        """Start a new page, and forget the links of the oldest calls."""
+        self._pages.append(self.page)
+        self.page = []
+        while len(self._pages) > STEPS_KEPT or sum(map(len, self._pages)) > CALLS_KEPT:
+            for value in self._pages.popleft():
+                value.inputs = ()
+        if len(self.values) > self._sweep_at:
+            drop_dead(self.values, lambda value: value())
+            drop_dead(self.leaves, lambda leaf: leaf.tensor())
+            self._sweep_at = max(PAGE_SIZE, 2 * len(self.values))
+
+    def forget_calls(self) -> None:
+        """After steps that were not recorded, the old links no longer say what tensors are made of."""
+        for value in self.calls():
+            value.inputs = ()
+        self.page = []
+        self._pages.clear()
+        self.escapes.clear()
+
+    def calls(self) -> list[Value]:
+        """The remembered calls, oldest first."""
+        return [value for page in (*self._pages, self.page) for value in page]
+
+    def held_leaves(self) -> list[Leaf]:
+        """Those that an optimizer holds."""
+        return list(dict.fromkeys(leaf for each in list(self.optimizers.values()) for leaf in each.leaves))
+
+    def makers(self, backward: Backward | None = None) -> dict[int, Value]:
+        """The call behind each autograd node, by sequence number. Threads share those, so `backward`'s calls win."""
+        survivors = [value for value in list(self.values.values()) if value() is not None]
+        makers = dict(self.inferred)
+        for value in (*survivors, *self.calls()):
+            for sequence in range(value.first, value.last):
+                makers[sequence] = value
+        return makers | makers_behind(backward.roots) if backward else makers
+
+
+def drop_dead(records: dict[int, T], referent: Callable[[T], object]) -> None:
+    """Another thread may give a dead object's id to a new one meanwhile."""
+    for key, record in records.copy().items():
+        if referent(record) is None and records.get(key) is record:
+            records.pop(key, None)

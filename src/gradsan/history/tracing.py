@@ -1,0 +1,62 @@
+"""Questions about the recorded data flow."""
+
+from collections.abc import Iterable, Iterator
+
+from gradsan.history.values import Leaf, Value
+
+
+def ancestors(roots: Iterable[Value], *, across_cuts: bool = True) -> Iterator[Value]:
+    """The roots and all that they were computed from, depth first and first arguments first."""
+    pending = list(roots)[::-1]
+    seen: set[Value] = set()
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        yield value
+        if across_cuts:
+            pending.extend(reversed(value.inputs))
+        elif value.tracked and not value.is_cut:
+            pending.extend(source for source in reversed(value.inputs) if source.tracked)
+
+
+def leaves_behind(value: Value) -> list[Leaf]:
+    """The leaves that require grad and that a value was computed from."""
+    found = (source.leaf for source in ancestors(value.inputs) if source.tracked)
+    return list(dict.fromkeys(leaf for leaf in found if leaf is not None))
+
+
+def nearest_cuts(roots: Iterable[Value]) -> list[Value]:
+    """The first cut on each path back from the roots, first arguments first."""
+    pending = list(roots)[::-1]
+    seen: set[Value] = set()
+    cuts = []
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        if value.is_cut:
+            cuts.append(value)
+        # A block under no_grad is one cut, though each parameter in it is cut off by a call of its own.
+        pending.extend(source for source in reversed(value.inputs) if not (value.is_cut and source.tracked))
+    return cuts
+
+
+def unaliased(value: Value) -> Value:
+    """The value that made the memory which this one views."""
+    while value.op.aliases and value.inputs:
+        value = value.inputs[0]
+    return value
+
+
+def makers_behind(roots: Iterable[Value]) -> dict[int, Value]:
+    """The call behind each node of the roots' graph. Unlike sequence numbers, their clocks hold across threads."""
+    pending, seen = list(roots), set(roots)
+    for value in pending:
+        fresh = [source for source in value.inputs if source.tracked and source not in seen]
+        seen.update(fresh)
+        pending += fresh
+    pending.sort(key=lambda value: value.clock)
+    return {sequence: value for value in pending for sequence in range(value.first, value.last)}

@@ -1,0 +1,58 @@
+"""Tells which nodes saved their tensors through hooks, where PyTorch itself will not say (2.9)."""
+
+import math
+import threading
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gradsan.probe import private
+
+if TYPE_CHECKING:
+    from gradsan.probe.core import Probe
+
+_MOST_SEQUENCES = 50_000
+
+
+class Packing:
+    """Errs toward "packed", since unpacking such a tensor would call the program or recompute a checkpoint."""
+
+    def __init__(self, probe: "Probe") -> None:
+        self._probe = probe
+        # Nothing is known of the nodes before this one.
+        self._floor: float = math.inf if private.are_hooks_set() else private.next_sequence()
+        self._packed: set[int] = set()
+        # By thread, the sequence number at which each open block of hooks began.
+        self._open: dict[int, list[int]] = {}
+
+    def install(self) -> None:
+        patches, block = self._probe.patches, torch.autograd.graph.saved_tensors_hooks
+        patches.intercept(block, "__enter__", self._enter)
+        patches.intercept(block, "__exit__", self._exit)
+        patches.intercept(private.SAVED_TENSOR, "register_hooks", self._register)
+        patches.replace(private, "may_be_packed", self._may_be_packed)
+
+    def _enter(self, original: Any, args: Any, kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._open.setdefault(threading.get_ident(), []).append(private.next_sequence())
+        return result
+
+    def _exit(self, original: Any, args: Any, kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if starts := self._open.get(thread):
+            self._packed.update(range(starts.pop(), private.next_sequence()))
+            if not starts:
+                del self._open[thread]
+            if len(self._packed) > _MOST_SEQUENCES:
+                self._floor, self._packed = max(self._floor, max(self._packed) + 1), set()
+        return original(*args, **kwargs)
+
+    def _register(self, original: Any, args: Any, kwargs: Any) -> Any:
+        # A saved tensor does not know its node.
+        self._floor = max(self._floor, private.next_sequence())
+        return original(*args, **kwargs)
+
+    def _may_be_packed(self, node: Any) -> bool:
+        sequence = private.sequence_of(node)
+        is_in_open_block = any(sequence >= start for starts in list(self._open.values()) for start in starts[:1])
+        return is_in_open_block or sequence < self._floor or sequence in self._packed

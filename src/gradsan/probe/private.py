@@ -1,0 +1,374 @@
+"""Every private PyTorch API that gradsan relies on.
+
+Each is looked up once, at import. One that is missing gets a stand-in, and `missing` says what that costs.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter, methodcaller
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import torch
+
+# What can be lost.
+EVERYTHING = "all checks"
+VALUES = "checks that read the values of tensors"
+NODE_CHECKS = "checks inside a backward pass (non-finite gradients, hidden writes, reentrant checkpoints)"
+SAVED_TENSORS = "checks of saved tensors"
+AFTER_COMPILING = "all checks once compiled code runs"
+LIGHT_WRITES = "tracing of in-place `torch.nn.functional` calls in light steps"
+MODULE_NAMES = "tracing of in-place modules to where they were built"
+
+# By loss, the first API whose absence causes it.
+missing: dict[str, str] = {}
+
+
+class Missing(Exception):
+    """Names a private API that this PyTorch lacks."""
+
+
+def _find(path: str, loss: str = EVERYTHING, stand_in: Any = None) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        missing.setdefault(loss, f"torch.{path}")
+        return stand_in
+
+
+def require(owner: Any, name: str) -> Any:
+    """For the APIs of a single part, which `Missing` switches off."""
+    if not hasattr(owner, name):
+        prefix = f"{owner.__module__}." if isinstance(owner, type) else ""
+        raise Missing(f"{prefix}{owner.__name__}.{name}")
+    return getattr(owner, name)
+
+
+def _storage_id_by_object(tensor: Any) -> int:
+    with without_overrides():
+        return storage_identity(tensor.untyped_storage())
+
+
+next_sequence: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
+current_node: Callable[[], Any] = _find("_C._current_autograd_node", NODE_CHECKS, lambda: None)
+is_tracing: Callable[[], bool] = _find("_C._is_tracing", VALUES, lambda: True)
+in_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
+has_torch_function: Callable[[Any], bool] = torch.overrides.has_torch_function
+without_overrides: Callable[[], Any] = _find("_C.DisableTorchFunction")
+sequence_of: Callable[[Any], int] = methodcaller("_sequence_nr")
+without_dispatch: Callable[[], Any] = _find("_C._DisableTorchDispatch")
+overrides_are_on: Callable[[], bool] = _find("_C._is_torch_function_enabled")
+mode_count: Callable[[], int] = _find("_C._len_torch_function_stack")
+push_mode: Callable[[Any], None] = _find("_C._push_on_torch_function_stack")
+pop_mode: Callable[[], Any] = _find("_C._pop_torch_function_stack")
+mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at")
+ACCUMULATOR: Any = _find("_C._functions.AccumulateGrad")
+_without_autocast: Callable[[], Any] = _find("_C._DisableAutocast", VALUES, nullcontext)
+_storage_id: Callable[[Any], int] = getattr(torch._C, "_storage_id", _storage_id_by_object)
+_nn_operators: Any = _find("_C._nn", LIGHT_WRITES, SimpleNamespace())
+_forwarder: Any = _find("_VF", LIGHT_WRITES, SimpleNamespace())
+_forwarded: Any = _find("_C._VariableFunctions", LIGHT_WRITES, SimpleNamespace())
+_module_call: Any = _find("nn.Module._call_impl", MODULE_NAMES)
+_set_strategy: Any = _find("_C._dynamo.eval_frame.set_code_exec_strategy", AFTER_COMPILING)
+_Strategy: Any = _find("_C._dynamo.eval_frame._FrameExecStrategy", AFTER_COMPILING)
+_Action: Any = _find("_C._dynamo.eval_frame._FrameAction", AFTER_COMPILING)
+_find_builtin: Any = _find("jit._builtins._find_builtin")
+_register_builtin: Any = _find("jit._builtins._register_builtin")
+# These are reached through their objects.
+_find("autograd._engine_run_backward")
+_find("Tensor._version")
+_find("Tensor._base")
+_find("Tensor._backward_hooks", VALUES)
+_find("Tensor._post_accumulate_grad_hooks", VALUES)
+SAVED_TENSOR: Any = _find("_C._autograd.SavedTensor", SAVED_TENSORS)
+# In 2.9 a saved tensor shows neither its contents nor its hooks, and has to be unpacked.
+ARE_SAVES_OPAQUE = not (hasattr(SAVED_TENSOR, "data") and hasattr(SAVED_TENSOR, "unpack_hook"))
+if ARE_SAVES_OPAQUE:
+    _register_hooks: Any = _find("_C._autograd.SavedTensor.register_hooks", SAVED_TENSORS)
+    _top_hooks: Any = _find("_C._autograd._top_saved_tensors_default_hooks", SAVED_TENSORS)
+VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
+ENGINE_ENTRY = "_engine_run_backward"
+THREAD_ENTRY = "_bootstrap_inner"
+REPLICA_ENTRY = "_pre_forward"
+RECOMPUTATION_CHECK = "check_recomputed_tensors_match"
+
+
+@dataclass(frozen=True)
+class SavedSlot:
+    """One saved-tensor attribute of a node type."""
+
+    name: str
+    raw: str
+    checked: str
+
+
+def version_of(tensor: Any) -> int:
+    """-1 for inference tensors, which have none."""
+    return -1 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_of(tensor: Any) -> int:
+    """The identity of a tensor's memory; 0 for sparse, nested and `torch.func` tensors, which have none."""
+    try:
+        return int(_storage_id(tensor))
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def storage_identity(storage: Any) -> int:
+    """The same number as `storage_of` gives for a tensor in it."""
+    return int(storage._cdata)
+
+
+def base_of(tensor: Any) -> Any:
+    return tensor._base
+
+
+def function_of(node: Any) -> Any:
+    """The custom Function behind a node, if any."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+@cache
+def _slots_of(kind: type) -> tuple[SavedSlot, ...]:
+    if SAVED_TENSORS in missing:
+        return ()
+    names = [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
+    return tuple(SavedSlot(n, f"_raw_saved_{n}", "saved_tensors" if n == "tensors" else f"_saved_{n}") for n in names)
+
+
+def saved_slots(node: Any) -> tuple[SavedSlot, ...]:
+    return _slots_of(type(node))  # type: ignore[arg-type]
+
+
+def are_hooks_set() -> bool:
+    return _top_hooks(True) is not None
+
+
+def may_be_packed(node: Any) -> bool:
+    """Where saves are opaque, `Packing` puts its answer here while a watcher runs."""
+    return True
+
+
+def _entries(saved: Any) -> list[Any]:
+    return [entry for entry in (saved if isinstance(saved, tuple | list) else [saved]) if entry is not None]
+
+
+def _opaque_complaints(node: Any, slot: SavedSlot, entries: list[Any]) -> list[tuple[Any, str]]:
+    """Only a pack hook is shown an overwritten tensor. Hooks end the version check, so ours go on refusing."""
+    key, message = f"gradsan.refused.{slot.name}", ""
+    try:
+        if not may_be_packed(node):
+            getattr(node, slot.checked)
+    except RuntimeError as error:
+        message = str(error)
+    if not VERSIONS.search(message):
+        return [(None, message)] if message else []
+    if key not in node.metadata:
+        tensors: list[Any] = []
+        node.metadata[key] = tensors
+
+        def refuse(_: None) -> None:
+            raise RuntimeError(message)
+
+        for entry in entries:
+            with suppress(RuntimeError):  # None was saved
+                _register_hooks(entry, tensors.append, refuse)
+    return [(tensor, message) for tensor in node.metadata[key]]
+
+
+def raw_saved(node: Any, slot: SavedSlot) -> list[Any]:
+    """The saved tensors of a slot, unchecked, without those that hooks packed. Raises if they were freed."""
+    if ARE_SAVES_OPAQUE:
+        return [] if may_be_packed(node) else _entries(getattr(node, slot.checked))
+    entries = _entries(getattr(node, slot.raw))
+    # The entries dangle once the node dies, so only their tensors leave this function.
+    return [entry.data for entry in entries if entry.unpack_hook is None and entry.data is not None]
+
+
+def complaints(node: Any, slot: SavedSlot) -> list[tuple[Any, str]]:
+    """Each saved tensor of a slot that PyTorch refuses to unpack, with its error. Only safe after a failure."""
+    try:
+        raw = getattr(node, slot.raw)
+    except RuntimeError as error:
+        return [(None, str(error))]
+    if ARE_SAVES_OPAQUE:
+        return _opaque_complaints(node, slot, _entries(raw))
+    found = []
+    for entry in _entries(raw):
+        # Unpacking what hooks packed would call the program, or recompute a checkpoint.
+        if entry.unpack_hook is None:
+            try:
+                entry.unpack() if entry is not raw and hasattr(entry, "unpack") else getattr(node, slot.checked)
+            except RuntimeError as error:
+                found.append((entry.data, str(error)))
+    return found
+
+
+def is_freed(node: Any, slot: SavedSlot) -> bool:
+    """Only unpacking tells a freed slot from an unused one. With no tensor or hook in it, that is harmless."""
+    if ARE_SAVES_OPAQUE:
+        return False
+    for entry in _entries(getattr(node, slot.raw)):
+        if entry.unpack_hook is None and entry.data is None and hasattr(entry, "unpack"):
+            try:
+                entry.unpack()
+            except RuntimeError as error:
+                return "second time" in str(error)
+    return False
+
+
+def mode_stack() -> list[Any]:
+    return [mode_at(index) for index in range(mode_count())]
+
+
+def set_mode_stack(modes: list[Any]) -> None:
+    for _ in range(mode_count()):
+        pop_mode()
+    for mode in modes:
+        push_mode(mode)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own tensor work from autograd, autocast and the program's modes."""
+    with without_overrides(), without_dispatch(), _without_autocast(), torch.no_grad():
+        yield
+
+
+def may_read_values() -> bool:
+    """False while the work is being recorded for later, when reading a value would break the recording."""
+    if VALUES in missing:
+        return False
+    autograd = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return not (is_capturing or is_tracing() or in_transform() or getattr(autograd, "compiled_autograd_enabled", False))
+
+
+def has_gradient_hooks(leaf: Any) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def saved_option(node: Any, name: str) -> Any:
+    """A saved argument that is not a tensor."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def saved_tensors(node: Any) -> list[tuple[str, Any]]:
+    """What a node has saved and not yet freed, by autograd's names."""
+    try:
+        return [(slot.name, tensor) for slot in saved_slots(node) for tensor in raw_saved(node, slot)]
+    except RuntimeError:
+        return []
+
+
+def mutated_arguments(overload: Any) -> list[tuple[int, str]]:
+    """The positions and names of the arguments that a `torch.ops` operator writes to."""
+    arguments = getattr(getattr(overload, "_schema", None), "arguments", ())
+    return [(at, arg.name) for at, arg in enumerate(arguments) if arg.alias_info and arg.alias_info.is_write]
+
+
+def operator_namespaces() -> list[Any]:
+    """Where `torch.nn.functional` finds the operators that are not in `torch`."""
+    return [_nn_operators, _forwarder]
+
+
+def names_of(namespace: Any) -> list[str]:
+    if namespace is _forwarder:
+        return [name for name in dir(_forwarded) if "dropout" in name]
+    return dir(namespace) if isinstance(namespace, type) else list(vars(namespace))
+
+
+def module_call_code() -> CodeType | None:
+    return getattr(_module_call, "__code__", None)
+
+
+def keep_from_compiler(function: Any, *, callees_too: bool) -> None:
+    """Stop `torch.compile` from compiling a frame of ours that runs after a graph break."""
+    if AFTER_COMPILING not in missing:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP if callees_too else _Action.DEFAULT))
+
+
+def register_script_builtin(function: Any, original: Any) -> None:
+    """Let TorchScript compile calls to a wrapper as it does calls to the original."""
+    operator = _find_builtin(original)
+    if operator is not None:
+        _register_builtin(function, operator)
+
+
+def replicated_parameters(model: Any) -> list[Any]:
+    """The parameters of a DistributedDataParallel model, in the order that its errors count them."""
+    return [parameter for parameter in model._module_parameters if parameter.requires_grad]
+
+
+def self_test() -> None:
+    """Raises `Missing` if the probe cannot work at all on this PyTorch."""
+    if EVERYTHING in missing:
+        raise Missing(missing[EVERYTHING])
+    with without_overrides(), without_dispatch(), torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones(1, requires_grad=True, device="cpu")
+        before = next_sequence()
+        view = leaf.view(1)
+        if not hasattr(view.grad_fn, "_sequence_nr") or sequence_of(view.grad_fn) != before:
+            raise Missing("a working torch.autograd.graph.Node._sequence_nr")
+        with suppress(AttributeError):
+            if storage_of(view) == storage_of(leaf) != 0:
+                return
+        raise Missing("a working torch._C._storage_id")
+
+
+def checkpoint_record(module: Any) -> Any:
+    """The class that holds the state of one non-reentrant checkpoint."""
+    record = require(module, "_CheckpointFrame")
+    require(record, RECOMPUTATION_CHECK)
+    return record
+
+
+def observe_checkpoint_saves(record: Any, observe: Callable[[Any], None]) -> None:
+    """Show `observe` each tensor that a non-reentrant checkpoint saves, in order."""
+    describe = record.metadata_fn
+
+    def described(tensor: Any) -> Any:
+        observe(tensor)
+        return describe(tensor)
+
+    if describe is not None:
+        record.metadata_fn = described
+
+
+def recomputed_tensors(record: Any, task: int) -> list[Any]:
+    """The second run's counterpart of each saved tensor, or None."""
+    holders = (reference() for reference in record.weak_holders)
+    handles = (holder and holder.handles.get(task) for holder in holders)
+    return [handle and record.recomputed[task].get(handle) for handle in handles]
+
+
+def compiled_call_hooks(frames: Any, enter: Callable[[], Callable[[], None]]) -> tuple[Any, str, property]:
+    """A replacement attribute that makes each compiled callable, old or new, run `enter` around its calls."""
+    name, kind = "enter_exit_hooks", require(frames, "OptimizeContext")
+    # Only instances have it.
+    if name not in require(frames, "_TorchDynamoContext").__init__.__code__.co_names:
+        raise Missing(f"{frames.__name__}.OptimizeContext.{name}")
+
+    def read(context: Any) -> Any:
+        hooks = vars(context)[name]
+        if enter not in hooks:
+            hooks.insert(0, enter)
+        return hooks
+
+    return kind, name, property(read, lambda context, hooks: vars(context).update({name: hooks}))
+
+
+def forget_compiler_tables() -> None:
+    """They may have been filled with our wrappers instead of PyTorch's functions."""
+    rules, variables = sys.modules.get("torch._dynamo.trace_rules"), sys.modules.get("torch._dynamo.variables.torch")
+    if rules is not None and variables is not None:
+        # A release without one of these caches has nothing in it to forget.
+        with suppress(AttributeError):
+            rules.clear_lru_cache()
+        with suppress(AttributeError):
+            variables.TorchInGraphFunctionVariable._get_handlers.cache_clear()

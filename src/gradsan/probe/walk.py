@@ -1,0 +1,145 @@
+"""Walks autograd's graph, within the depth that is safe to touch."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from heapq import heappop, heappush
+from typing import Any
+
+from gradsan.probe.private import ACCUMULATOR, keep_from_compiler, sequence_of
+
+# A chain of nodes that Python has touched is freed recursively, and overflows the C stack near 50,000.
+DEEPEST = 10_000
+
+
+def _call_hook(hook: Callable[[Any, Any], None], outgoing: Any, incoming: Any) -> None:
+    hook(outgoing, incoming)
+
+
+# A backward pass may start inside a compiled function, whose compiler would take our hooks for the program's.
+keep_from_compiler(_call_hook, callees_too=True)
+
+
+@dataclass
+class Walk:
+    """Holds nodes, and so their activations: drop it as soon as the pass ends."""
+
+    # An ordered set, newest first, as the engine runs them. Their edges are read when needed: on a large graph,
+    # keeping those tuples sets off full garbage collections that cost more than the walk.
+    nodes: dict[Any, None] = field(default_factory=dict)
+    accumulators: list[Any] = field(default_factory=list)
+    # The number of each of `nodes`.
+    sequences: list[int] = field(default_factory=list)
+    is_cut_off: bool = False
+    _hooks: list[Any] = field(default_factory=list)
+
+    @property
+    def oldest(self) -> int:
+        return self.sequences[-1] if self.sequences else 0
+
+    def after(self, node: Any, hook: Callable[[Any, Any], None]) -> None:
+        """Call `hook` with the outgoing and incoming gradients once the node has run, until `release`."""
+        self._hooks.append(node.register_hook(partial(_call_hook, hook)))
+
+    def before(self, node: Any, hook: Callable[[Any, Any], None]) -> None:
+        """The same just before it runs, with its edges standing in for the outgoing gradients."""
+        edges = [child and True for child, _ in node.next_functions]
+        self._hooks.append(node.register_prehook(partial(_call_hook, hook, edges)))
+
+    def release(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @cached_property
+    def kinds(self) -> list[type]:
+        return list(map(type, self.nodes))
+
+    def has_module_hooks(self) -> bool:
+        return any(kind.__name__ == "BackwardHookFunctionBackward" for kind in set(self.kinds))
+
+    def variables_below(self, nodes: Iterable[Any]) -> list[Any]:
+        """The leaf tensors that can be reached from these nodes."""
+        found = dict.fromkeys(filter(None, nodes))
+        pending = list(found)
+        for node in pending:
+            for child, _ in node.next_functions if node in self.nodes else ():
+                if child is not None and child not in found:
+                    found[child] = None
+                    pending.append(child)
+        return [node.variable for node in pending if type(node) is ACCUMULATOR]
+
+    def leading_to(self, targets: Iterable[Any]) -> set[Any]:
+        """The nodes from which one of `targets` can be reached, with those targets."""
+        parents: dict[Any, list[Any]] = {}
+        for node in self.nodes:
+            for child, _ in node.next_functions:
+                parents.setdefault(child, []).append(node)
+        found = set(targets)
+        pending = list(found)
+        while pending:
+            for parent in parents.get(pending.pop(), ()):
+                if parent not in found:
+                    found.add(parent)
+                    pending.append(parent)
+        return found
+
+
+def node_of(root: Any) -> Any:
+    """The node of a tensor or a GradientEdge; None for a leaf."""
+    return root.grad_fn if hasattr(root, "grad_fn") else root.node
+
+
+def walk_graph(roots: Iterable[Any], most: int = -1) -> Walk:
+    """With `most`, only that many of the newest nodes."""
+    nodes = list(dict.fromkeys(filter(None, roots)))
+    return (_walk_small(nodes) if most < 0 else None) or _walk_in_order(nodes, most)
+
+
+def _walk_small(roots: list[Any]) -> Walk | None:
+    """A graph with few nodes cannot be too deep, and not counting depth is twice as fast."""
+    found = {None, *roots}
+    pending, accumulators, numbers = roots[:], [], {}
+    for node in pending:
+        if type(node) is ACCUMULATOR:
+            accumulators.append(node)
+            continue
+        numbers[node] = sequence_of(node)
+        for child, _ in node.next_functions:
+            if child not in found:
+                found.add(child)
+                pending.append(child)
+        if len(pending) >= DEEPEST:
+            return None
+    nodes = sorted(numbers, key=numbers.__getitem__, reverse=True)
+    return Walk(dict.fromkeys(nodes), accumulators, sorted(numbers.values(), reverse=True))
+
+
+def _walk_in_order(roots: list[Any], most: int) -> Walk:
+    walk = Walk()
+    sequences = walk.sequences
+    nodes, depths = walk.nodes, dict.fromkeys(roots, 1)
+    walk.accumulators = [node for node in depths if type(node) is ACCUMULATOR]
+    queue = sorted((-sequence_of(node), id(node), node) for node in depths if type(node) is not ACCUMULATOR)
+    while queue:
+        rank, _, node = heappop(queue)
+        depth = depths[node]
+        if depth >= DEEPEST:
+            walk.is_cut_off = True
+            continue
+        if len(sequences) == most:
+            break
+        sequences.append(-rank)
+        nodes[node] = None
+        for child, _ in node.next_functions:
+            if child is None:
+                continue
+            known = depths.get(child)
+            if known is None:
+                if type(child) is ACCUMULATOR:
+                    walk.accumulators.append(child)
+                else:
+                    heappush(queue, (-sequence_of(child), id(child), child))
+            elif known > depth:
+                continue
+            depths[child] = depth + 1
+    return walk

@@ -1,0 +1,52 @@
+"""Decides which steps are watched closely."""
+
+from gradsan.settings import Settings
+
+FIRST_STEPS = 48
+WINDOW, PERIOD = 4, 400
+# Suspicion and new code may prolong windows by this many steps, and by this share of the run.
+_ALLOWANCE, _SHARE = 600, 0.02
+_SHORTEST_GAP, _LONGEST_GAP = 8, 400
+
+
+class Schedule:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._until = FIRST_STEPS
+        self._spent = 0
+        self._next_shape, self._gap = 0, _SHORTEST_GAP
+
+    def is_close(self, step: int, *, is_suspicious: bool = False) -> bool:
+        """Ask this once, as each step begins."""
+        if self._settings.every_step:
+            return True
+        if self._settings.watch_steps is not None:
+            first, last = self._settings.watch_steps
+            return first <= step <= last
+        if step < FIRST_STEPS or step % PERIOD < WINDOW:
+            return True
+        is_granted = (is_suspicious or step < self._until) and self._has_allowance(step)
+        self._spent += is_granted
+        return is_granted
+
+    def start_afresh(self, step: int) -> None:
+        self._until, self._spent = step + FIRST_STEPS, 0
+
+    def opens_for_news(self, step: int) -> bool:
+        """Whether to watch the rest of this step and the next few, since the program does something new."""
+        if self._settings.watch_steps is not None or not self._has_allowance(step):
+            return False
+        self._until = max(self._until, step + WINDOW)
+        return True
+
+    def opens_for_shape(self, step: int) -> bool:
+        """The same for a graph of a new size. Some programs make one in each step, so these grow ever rarer."""
+        if step < self._next_shape:
+            return False
+        is_frequent = step < self._next_shape + self._gap
+        self._gap = min(2 * self._gap, _LONGEST_GAP) if is_frequent else _SHORTEST_GAP
+        self._next_shape = step + self._gap
+        return self.opens_for_news(step)
+
+    def _has_allowance(self, step: int) -> bool:
+        return self._spent < _ALLOWANCE + _SHARE * step

@@ -1,0 +1,1 @@
+"""One file a rule: its explanation, its check and its suggested edits."""

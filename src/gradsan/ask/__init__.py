@@ -1,0 +1,1 @@
+"""Questions that a user asks about live tensors: `check`, `why` and `graph`."""

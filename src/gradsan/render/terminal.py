@@ -1,0 +1,148 @@
+"""Findings and reports as terminal text."""
+
+import signal
+from collections import Counter
+from collections.abc import Container, Iterator
+
+from gradsan.findings.merge import identity
+from gradsan.findings.model import Finding, Remedy
+from gradsan.findings.report import Report
+from gradsan.render.excerpt import location, story
+from gradsan.render.text import Line, plain, short_path
+
+
+def finding_text(finding: Finding) -> str:
+    """The finding without colour, as for a note on an exception."""
+    return plain(finding_lines(finding))
+
+
+def finding_lines(finding: Finding) -> list[Line]:
+    title = (f"{finding.severity}[{finding.rule}]", finding.severity)
+    if finding.severity == "note":
+        inferred = ", place inferred" if finding.cause.inferred else ""
+        return [[title, (f": {finding.message} ({location(finding.cause)}{inferred})", "")]]
+    margin = _margin(finding)
+    lines: list[Line] = [
+        [title, (f": {finding.message}", "headline")],
+        [(" " * margin + "--> ", "gutter"), (whereabouts(finding), "")],
+    ]
+    if told := list(story(finding, margin)):
+        bar: Line = [(" " * margin + " |", "gutter")]
+        lines += [bar, *told, bar]
+    for note in finding.notes:
+        lines += _labelled("note", note, "note")
+    for remedy in distinct(finding.remedies):
+        lines += remedy_lines(remedy, finding.cause.file, margin)
+    return lines
+
+
+def report_lines(report: Report, shown: Container[tuple[str, str, int]] = ()) -> list[Line]:
+    """Every finding whose identity is not among those already `shown`, then the summary."""
+    lines: list[Line] = []
+    for finding in report.findings:
+        if identity(finding) in shown:
+            continue
+        lines += finding_lines(finding)
+        if finding.severity != "note":
+            lines.append([])
+    return lines + [remark(problem) for problem in report.problems] + summary_lines(report)
+
+
+def summary_lines(report: Report) -> list[Line]:
+    """What was found, and how much of the run that speaks for."""
+    if not report.processes and not report.findings:
+        reason = "no process imported torch, or Python ran with -I, -E, -S, a replaced PYTHONPATH or is older than 3.11"
+        if report.exit_status:
+            reason = "the program ended before gradsan attached to it"
+        return [remark("nothing was checked" + ("" if report.problems else f": {reason}"))]
+    totals = Counter(finding.severity for finding in report.findings)
+    found = ", ".join(counted(totals[kind], kind) for kind in ("error", "warning", "note") if totals[kind])
+    coverage = report.coverage
+    seen = "no backward pass was seen"
+    if coverage.backward_passes:
+        seen = f"{coverage.checked_closely} of {counted(coverage.backward_passes, 'backward pass')} checked closely"
+        working = sum(process.coverage.backward_passes > 0 for process in report.processes)
+        seen += f", in {working} processes" if working > 1 else ""
+    ending = f"; the program was ended by {_signal_name(-report.exit_status)}" if report.exit_status < 0 else ""
+    lines = [remark(f"{found or 'no findings'}; {seen}{ending}")]
+    if any(finding.is_new is not None for finding in report.findings):
+        new = [location(finding.cause) for finding in report.findings if finding.is_new]
+        lines.append(remark(f"not in the baseline: {', '.join(new)}" if new else "nothing is new against the baseline"))
+    if coverage.unseen:
+        lines.append(remark(f"not seen: {'; '.join(coverage.unseen)}"))
+    return lines
+
+
+def remark(text: str) -> Line:
+    """A line in gradsan's own voice."""
+    return [("gradsan:", "headline"), (f" {text}", "")]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _margin(finding: Finding) -> int:
+    places = [finding.cause, *(event.place for event in finding.events)]
+    numbers = [place.line + max(len(place.source) - 1, 0) for place in places]
+    for remedy in distinct(finding.remedies):
+        numbers += [change.line + max(len(change.old), len(change.new)) - 1 for change in remedy.changes]
+    return max(len(str(max(numbers))), 2)
+
+
+def whereabouts(finding: Finding) -> str:
+    cause = finding.cause
+    parts = [location(cause) + (" (inferred)" if cause.inferred else "")]
+    function = "" if cause.function == "<module>" else cause.function
+    if function and finding.module:
+        parts.append(f"in {function} ({finding.module})")
+    elif function or finding.module:
+        parts.append(f"in {function or finding.module}")
+    if finding.step is not None:
+        parts.append(f"step {finding.step}")
+    if finding.ranks:
+        parts.append(("rank " if len(finding.ranks) == 1 else "ranks ") + _ranges(finding.ranks))
+    return ", ".join(parts)
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def _labelled(label: str, text: str, role: str) -> Iterator[Line]:
+    first, *rest = text.split("\n")
+    yield [(label, role), (f": {first}", "")]
+    for line in rest:
+        yield [(" " * (len(label) + 2) + line, "")]
+
+
+def distinct(remedies: list[Remedy]) -> list[Remedy]:
+    """The first remedy for each goal."""
+    first: dict[object, Remedy] = {}
+    for index, remedy in enumerate(remedies):
+        first.setdefault(remedy.goal or index, remedy)
+    return list(first.values())
+
+
+def remedy_lines(remedy: Remedy, file: str, margin: int, label: str = "help") -> Iterator[Line]:
+    yield from _labelled(label, remedy.message, "help")
+    for change in remedy.changes:
+        if change.file != file:
+            file = change.file
+            yield [(" " * margin + "::: ", "gutter"), (f"{short_path(file)}:{change.line}", "")]
+        for sign, role, texts in (("-", "removed", change.old), ("+", "added", change.new)):
+            for number, text in enumerate(texts, change.line):
+                yield [(f"{number:>{margin}} ", "gutter"), (f"{sign} {text}", role)]

@@ -1,0 +1,55 @@
+"""Sketches the recorded calls. They outlive autograd's graph, and go on across cuts."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+from gradsan.findings.graph import GraphData, GraphNode, Saved
+from gradsan.history.values import UNSEEN, Value
+from gradsan.sketch.draft import NEIGHBOURHOOD, Draft, LeafNames, finish
+
+CUT = "values pass here, but gradients do not"
+_MOST_CALLS = 20_000
+
+
+def behind(roots: Iterable[Value]) -> list[Value]:
+    """The roots and their ancestors, nearest first, without the making and updating of parameters."""
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for value in islice(found, _MOST_CALLS):
+        if value.leaf is None or not value.leaf.is_parameter:
+            fresh = [source for source in dict.fromkeys(value.inputs) if source not in seen]
+            seen.update(fresh)
+            found += fresh
+    return found
+
+
+def sketch_calls(
+    roots: Iterable[Value],
+    faults: Mapping[Value, str],
+    names: LeafNames,
+    *,
+    saved: tuple[Saved, ...] = (),
+    links: Iterable[tuple[Value, Value]] = (),
+    most: int | None = NEIGHBOURHOOD,
+) -> GraphData:
+    """`saved` belongs to the faulty calls. `links` are flows through Python, which no call records."""
+    drafts: dict[Value, Draft] = {}
+    by_leaf: dict[object, Draft] = {}
+    for value in sorted(behind([*roots, *faults]), key=lambda value: value.clock):
+        name = "tensor" if value.op is UNSEEN else value.op.name.strip("_") if "__" in value.op.name else value.op.name
+        draft = Draft(GraphNode(name, "operation" if value.tracked else "constant"), value.stack, value.leaf)
+        if value.leaf is not None and value.leaf.is_parameter:
+            draft.stack = value.leaf.born
+            drafts[value] = by_leaf.setdefault(value.leaf, draft)
+        else:
+            draft.inputs = [drafts[source] for source in value.inputs if source in drafts]
+            drafts[value] = draft
+    for source, target in links:
+        drafts[target].inputs.append(drafts[source])
+    for value, fault in faults.items():
+        draft = drafts[value]
+        draft.node.fault, draft.node.saved = fault, saved
+        draft.broken = [source for source in draft.inputs if source.node.kind != "constant"]
+    graph = finish(list(dict.fromkeys(drafts.values())), names, most=most)
+    graph.notes.append("each node is a recorded call; only overwritten saved tensors are listed")
+    return graph

@@ -1,0 +1,60 @@
+"""Work out the `help:` edits of a finding from the files on disk."""
+
+import linecache
+import os
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from gradsan.findings.model import Change, Finding, Remedy
+from gradsan.repair.source import SourceError, SourceFile
+
+Reader = Callable[[str], SourceFile | None]
+
+
+def fill_changes(finding: Finding, read: Reader | None = None) -> None:
+    """Set each remedy's `changes`. If any edit applies, drop the remedies whose edit does not."""
+    for remedy in finding.remedies:
+        if remedy.edit:
+            remedy.changes = _changes(remedy, read or read_source)
+    if any(remedy.changes for remedy in finding.remedies):
+        finding.remedies[:] = [remedy for remedy in finding.remedies if remedy.changes or not remedy.edit]
+
+
+def read_source(path: str) -> SourceFile | None:
+    """The current source of one of the user's files or notebook cells."""
+    try:
+        if _is_installed(Path(path).resolve()):
+            return None
+        if os.path.isfile(path):
+            return SourceFile(Path(path).read_bytes())
+        # An entry with no modification time was put there by a shell; others are copies of deleted files.
+        entry = linecache.cache.get(path)
+        if entry is not None and len(entry) == 4 and entry[1] is None:
+            return SourceFile.from_text("".join(entry[2]))
+    except (OSError, SourceError):
+        pass
+    return None
+
+
+def _changes(remedy: Remedy, read: Reader) -> tuple[Change, ...]:
+    try:
+        # Imported late: libcst is slow to load, and the watched program's environment may lack it.
+        from gradsan.repair.changes import changes_for
+
+        return changes_for(remedy, read) or ()
+    except Exception as error:
+        lacks_libcst = isinstance(error, ModuleNotFoundError) and error.name == "libcst"
+        if os.environ.get("GRADSAN_STRICT") == "1" and not lacks_libcst:
+            raise
+        return ()
+
+
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or path.is_relative_to(_standard_library())
+
+
+@cache
+def _standard_library() -> Path:
+    return Path(sysconfig.get_path("stdlib")).resolve()

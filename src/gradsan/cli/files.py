@@ -1,0 +1,70 @@
+"""The report files that `run` and `report` read and write."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradsan.errors import InputError
+from gradsan.findings.baseline import compare_with_baseline
+from gradsan.findings.report import Report
+from gradsan.findings.storage import check_writable, read_report, write_report, write_text
+
+_FORMATS = {"json": "JSON", "html": "one offline HTML page", "sarif": "SARIF 2.1.0"}
+
+
+def options(command: Callable[..., Any]) -> Callable[..., Any]:
+    path = click.Path(path_type=Path)
+    known = "Fail only on findings that are not in this report."
+    command = click.option("--baseline", metavar="FILE.json", type=path, help=known)(command)
+    for name, words in reversed(_FORMATS.items()):
+        command = click.option(f"--{name}", metavar="FILE", type=path, help=f"Also write the report as {words}.")(
+            command
+        )
+    return command
+
+
+@dataclass
+class ReportFiles:
+    targets: dict[str, Path]
+    baseline: Report | None
+
+    @classmethod
+    def take(cls, flags: dict[str, Any]) -> "ReportFiles":
+        """Removes its own flags, and fails now rather than after the run."""
+        targets = {name: path.absolute() for name in _FORMATS if (path := flags.pop(name))}
+        for name, path in targets.items():
+            check_writable(path)
+            if path.suffix == ".py":  # `--json train.py ...`, with the report's name forgotten
+                raise InputError(f"--{name} would overwrite {path.name}; give it a name such as report.{name}")
+        if len({path.resolve() for path in targets.values()}) < len(targets):
+            raise InputError("two reports would go to the same file")
+        baseline = flags.pop("baseline")
+        return cls(targets, baseline and read_report(baseline))
+
+    def complete(self, report: Report) -> list[InputError]:
+        """Compare with the baseline, and write each file that can be written."""
+        if self.baseline is not None:
+            compare_with_baseline(report, self.baseline)
+        errors = []
+        for name, path in self.targets.items():
+            try:
+                _write(report, name, path)
+            except InputError as error:
+                errors.append(error)
+        return errors
+
+
+def _write(report: Report, name: str, path: Path) -> None:
+    if name == "html":
+        from gradsan.render.html import page
+
+        write_text(page(report), path)
+    elif name == "sarif":
+        from gradsan.render.sarif import sarif
+
+        write_text(sarif(report, Path.cwd()), path)
+    else:
+        write_report(report, path)

@@ -1,0 +1,47 @@
+"""Show findings while the program runs, each once."""
+
+from gradsan.cli.output import Output
+from gradsan.findings.merge import identity
+from gradsan.findings.model import Finding
+from gradsan.findings.report import Report
+from gradsan.launch.supervisor import with_changes
+from gradsan.render.excerpt import location
+from gradsan.render.terminal import finding_lines, remark, report_lines
+
+
+class LiveDisplay:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._shown: dict[tuple[str, str, int], Finding] = {}
+
+    def update(self, findings: list[Finding]) -> None:
+        """Print new errors and warnings. Notes wait for the end."""
+        self._amend(findings, final=False)
+        for finding in findings:
+            if finding.severity != "note" and identity(finding) not in self._shown:
+                self._shown[identity(finding)] = finding
+                self._output.write([*finding_lines(with_changes(finding)), []])
+
+    def finish(self, report: Report) -> None:
+        self._amend(report.findings, final=True)
+        self._output.write(report_lines(report, self._shown))
+
+    def _amend(self, findings: list[Finding], *, final: bool) -> None:
+        """Say in one line what has changed about a finding that is already on the screen."""
+        current = {identity(finding): finding for finding in findings}
+        for key, shown in list(self._shown.items()):
+            now = current.get(key)
+            if now is None:
+                # While the program runs it may only be waiting for the exit status again.
+                if not final:
+                    continue
+                news = "is withdrawn: the rest of the run disproved it"
+            elif now.severity != shown.severity:
+                news = f"is now {'an' if now.severity == 'error' else 'a'} {now.severity}: {now.message}"
+            elif final and len(now.ranks) > len(shown.ranks):
+                news = f"was found on ranks {', '.join(map(str, now.ranks))}"
+            else:
+                continue
+            self._output.write([remark(f"{shown.severity}[{shown.rule}] at {location(shown.cause)} {news}")])
+            if now is not None:
+                self._shown[key] = now

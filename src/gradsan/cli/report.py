@@ -1,0 +1,40 @@
+"""`gradsan report`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradsan.cli import files as report_files
+from gradsan.cli import options
+from gradsan.cli.output import Output
+from gradsan.findings.filters import is_selected
+from gradsan.findings.merge import merge_reports
+from gradsan.findings.report import FailOn
+from gradsan.findings.storage import read_report
+from gradsan.render.terminal import report_lines
+
+
+@click.command()
+@click.argument("files", metavar="FILE.json...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@report_files.options
+@options.select
+@options.ignore
+@options.fail_on
+@options.color
+def report(files: tuple[Path, ...], fail_on: FailOn | None, **flags: Any) -> int:
+    """Show stored reports, merged into one.
+
+    Needs neither PyTorch nor the program's source. Exits with 0 unless --fail-on or --baseline is given.
+    """
+    reports = report_files.ReportFiles.take(flags)
+    config = options.configure(**flags)
+    merged = merge_reports([read_report(file) for file in files])
+    merged.findings = [finding for finding in merged.findings if is_selected(finding.rule, config.settings())]
+    for finding in merged.findings:
+        finding.is_new = None
+    for error in reports.complete(merged):
+        raise error
+    Output(sys.stdout, config.color).write(report_lines(merged))
+    return int(merged.fails(fail_on or ("never" if reports.baseline is None else config.fail_on)))

@@ -1,0 +1,47 @@
+"""`gradsan run`."""
+
+import sys
+from typing import Any
+
+import click
+
+from gradsan.cli import files, options
+from gradsan.cli.live import LiveDisplay
+from gradsan.cli.output import Output
+from gradsan.cli.program import ProgramCommand
+from gradsan.errors import InputError
+from gradsan.launch.supervisor import supervise
+from gradsan.render.terminal import remark
+
+
+@click.command(cls=ProgramCommand)
+@files.options
+@options.steps
+@options.every_step
+@options.watch_steps
+@options.check_functions
+@options.select
+@options.ignore
+@options.fail_on
+@options.color
+@options.include
+@click.option("--pdb", is_flag=True, help="Open the debugger at the first error.")
+def run(command: list[str], pdb: bool, watch_steps: tuple[int, int] | None, **flags: Any) -> int:
+    """Run a program and watch its gradients.
+
+    Every Python process that it starts is watched, and the findings go to stderr as one report.
+    Everything after the program's name is passed to the program.
+    """
+    if watch_steps and flags["every_step"]:
+        raise InputError("give either --every-step or --watch-steps, not both")
+    reports = files.ReportFiles.take(flags)
+    config = options.configure(**flags)
+    output = Output(sys.stderr, config.color)
+    display = LiveDisplay(output)
+    report = supervise(command, config.settings(pdb=pdb, watch_steps=watch_steps), on_findings=display.update)
+    errors = reports.complete(report)
+    for error in errors:
+        output.write([remark(f"error: {error}")])
+    status = int(report.fails(config.fail_on)) if report.processes and not errors else 2
+    display.finish(report)
+    return report.exit_status or status

@@ -1,0 +1,1 @@
+"""gradsan inside other tools: pytest and IPython."""

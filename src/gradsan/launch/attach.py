@@ -1,0 +1,23 @@
+"""Start a watcher in a process that has just imported torch."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from gradsan.launch.sink import SpoolSink
+from gradsan.settings import Settings
+from gradsan.watcher import Watcher
+
+
+def attach(environment: Mapping[str, str]) -> None:
+    fields: dict[str, Any] = json.loads(environment["GRADSAN_SETTINGS"])
+    for name, value in fields.items():
+        if isinstance(value, list):
+            fields[name] = tuple(value)
+    settings, sink = Settings(**fields), SpoolSink(environment["GRADSAN_SPOOL"])
+    if "GRADSAN_TRIAL" in environment:
+        from gradsan.trial import TrialWatcher
+
+        TrialWatcher(settings, sink, environment).start(whole_process=True)
+    else:
+        Watcher(settings, sink).start(whole_process=True)

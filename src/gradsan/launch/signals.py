@@ -1,0 +1,97 @@
+"""Make signals reach the program as if no supervisor stood in between."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+from typing import Any, NoReturn, Self
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+# Ctrl-C goes to the whole process group, and passing it on would interrupt the program's clean-up a second
+# time; `kill PID` goes to us alone. This idle member of the group tells them apart by ending. Its pipe
+# closes only if we are killed outright, and then it takes the program along.
+_WITNESS = """
+import os, signal, sys
+for number in sys.argv[2:]:
+    signal.signal(int(number), lambda *_: os._exit(0))
+os.read(0, 1)
+os.kill(int(sys.argv[1]), signal.SIGKILL)
+"""
+_WITNESS_SECONDS = 0.25
+
+
+class SignalRelay:
+    """Holds signals from before the program starts until it has ended."""
+
+    def __init__(self) -> None:
+        self._pending: list[int] = []
+        self.received = False
+        self._previous: dict[int, Any] = {}
+        self._witness: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        if os.name == "posix" and threading.current_thread() is threading.main_thread():
+            for number in (getattr(signal, name) for name in _NAMES):
+                # What nohup ignores stays ignored. A handler, unlike SIG_IGN, is not inherited.
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    self._previous[number] = signal.signal(number, self._hold)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.dismiss()
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def relay(self, child: subprocess.Popen[bytes]) -> None:
+        """Pass on the signals that the program did not get itself. Call this regularly while it runs."""
+        if self._pending:
+            delivered = self._group_was_signalled()
+            pending, self._pending = self._pending, []
+            if not delivered:
+                for number in pending:
+                    child.send_signal(number)
+        if self._previous and self._witness is None:
+            self._witness = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _WITNESS, str(child.pid), *(str(int(n)) for n in self._previous)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def dismiss(self) -> None:
+        """End the witness, which must not outlive the program whose process id it holds."""
+        if self._witness is not None:
+            self._witness.kill()
+            self._witness.communicate()
+            self._witness = None
+
+    def _hold(self, number: int, _frame: FrameType | None) -> None:
+        self._pending.append(number)
+        self.received = True
+
+    def _group_was_signalled(self) -> bool:
+        if self._witness is None:
+            return False
+        try:
+            self._witness.wait(_WITNESS_SECONDS)
+        except subprocess.TimeoutExpired:
+            return False
+        self.dismiss()
+        return True
+
+
+def exit_like(status: int) -> NoReturn:
+    """Exit with `status`; if it is negative, die of that signal as the program did."""
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the program's
+        with suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+        status = 128 - status
+    sys.exit(status)

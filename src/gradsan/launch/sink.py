@@ -1,0 +1,60 @@
+"""The watched process's end of the spool: one file of JSON lines for each process."""
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
+
+from gradsan.findings.model import Coverage, Finding
+
+_LONGEST_WAIT = 10.0
+
+
+class SpoolSink:
+    """Writes each record through at once, since SIGKILL and `os._exit` give no second chance."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._pid = 0
+        self._path = ""
+
+    def publish(self, key: str, finding: Finding, *, if_fatal: bool = False) -> None:
+        self._append(key=key, finding=asdict(finding), if_fatal=if_fatal)
+
+    def withdraw(self, key: str) -> None:
+        self._append(key=key)
+
+    def cover(self, coverage: Coverage) -> None:
+        self._append(coverage=asdict(coverage))
+
+    def wait_until_shown(self) -> None:
+        """The supervisor removes this file once it has printed what came before it."""
+        path = os.path.join(self._folder, f"{os.getpid()}.waiting")
+        deadline = time.monotonic() + _LONGEST_WAIT
+        with suppress(OSError):
+            open(path, "wb").close()
+        while os.path.exists(path) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _append(self, **record: object) -> None:
+        pid = os.getpid()
+        if pid != self._pid:  # the first record, or the first after a fork
+            self._path = os.path.join(self._folder, f"{time.time_ns()}-{pid}.jsonl")
+            self._pid = pid
+        line = json.dumps({"pid": pid, "rank": current_rank(), **record}).encode() + b"\n"
+        # Opened each time, because programs close descriptors that they do not know.
+        # A process that outlives the supervisor finds no folder, and has nobody to tell.
+        with suppress(OSError), open(self._path, "ab") as file:
+            file.write(line)
+
+
+def current_rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    for name in ("RANK", "LOCAL_RANK"):
+        if os.environ.get(name, "").isdecimal():
+            return int(os.environ[name])
+    return None

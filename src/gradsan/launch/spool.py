@@ -1,0 +1,113 @@
+"""The supervisor's end of the spool: follow the files that the watched processes write."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gradsan.findings.merge import merge_findings
+from gradsan.findings.model import Coverage, Finding
+from gradsan.findings.report import Process
+
+
+@dataclass
+class _Record:
+    """One line: coverage, a finding under its key, or a key alone to withdraw it."""
+
+    pid: int
+    rank: int | None
+    coverage: Coverage | None = None
+    key: str = ""
+    finding: Finding | None = None
+    if_fatal: bool = False
+
+
+@dataclass
+class _Stream:
+    offset: int = 0
+    process: Process | None = None
+    records: dict[str, _Record] = field(default_factory=dict)
+
+
+class Spool:
+    def __init__(self, folder: Path, program: str = "...") -> None:
+        """`program` is how `gradsan run` was told what to run."""
+        self._folder, self._program = folder, program
+        self._streams: dict[Path, _Stream] = {}
+        self._seen_failures: set[Path] = set()
+        # What kept gradsan from watching, each reason once.
+        self.problems: list[str] = []
+
+    def poll(self) -> bool:
+        """Read what is new, and tell whether there was anything."""
+        changed = False
+        for path in sorted(self._folder.glob("*")):
+            try:
+                changed |= self._read_failure(path) if path.suffix == ".failed" else self._read_stream(path)
+            except OSError as error:
+                self._add_problem(f"lost the findings of a process: {error.strerror}")
+        return changed
+
+    def processes(self) -> list[Process]:
+        return [stream.process for stream in self._streams.values() if stream.process]
+
+    def findings(self, *, failed: bool | None) -> list[Finding]:
+        """The merged findings. `failed` is None while the program runs: what depends on its end is left out."""
+        found = []
+        for stream in self._streams.values():
+            for record in stream.records.values():
+                if record.finding is None or (record.if_fatal and failed is None):
+                    continue
+                finding = record.finding
+                if record.if_fatal and not failed:
+                    finding = replace(finding, severity="note")
+                if record.rank is not None:
+                    finding = replace(finding, ranks=[record.rank])
+                found.append(finding)
+        return merge_findings(found)
+
+    def _add_problem(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def _read_failure(self, path: Path) -> bool:
+        if path in self._seen_failures or not (text := path.read_text("utf-8", "replace")):
+            return False
+        self._seen_failures.add(path)
+        self._add_problem(f"could not attach, so a process ran unwatched: {text.splitlines()[0]}")
+        return True
+
+    def _read_stream(self, path: Path) -> bool:
+        stream = self._streams.setdefault(path, _Stream())
+        if path.stat().st_size == stream.offset:
+            return False
+        with path.open("rb") as file:
+            file.seek(stream.offset)
+            # A line without its end is still being written, or its writer was killed.
+            *lines, _ = file.read().split(b"\n")
+        for line in lines:
+            stream.offset += len(line) + 1
+            self._apply(stream, line)
+        return bool(lines)
+
+    def _apply(self, stream: _Stream, line: bytes) -> None:
+        import msgspec
+
+        try:
+            record = msgspec.convert(json.loads(line), _Record)
+        except (ValueError, msgspec.ValidationError) as error:
+            self._add_problem(f"skipped a damaged record from a watched process: {error}")
+            return
+        process = stream.process = stream.process or Process(record.pid)
+        if record.rank is not None:  # the process group may be gone by the last record
+            process.rank = record.rank
+        if record.coverage is not None:
+            process.coverage = record.coverage
+        elif record.finding is None:
+            stream.records.pop(record.key, None)
+        else:
+            record.rank = process.rank
+            if steps := record.finding.watch_steps:
+                record.finding.notes.append(
+                    f"to confirm what is inferred: gradsan run --watch-steps {steps} {self._program}"
+                )
+            stream.records[record.key] = record

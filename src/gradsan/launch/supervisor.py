@@ -1,0 +1,126 @@
+"""Run a command with gradsan attached to each Python process in it."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from gradsan.errors import InputError
+from gradsan.findings.merge import merge_coverage
+from gradsan.findings.model import Finding
+from gradsan.findings.report import Report
+from gradsan.launch.signals import SignalRelay
+from gradsan.launch.spool import Spool
+from gradsan.settings import Settings
+
+if TYPE_CHECKING:
+    from gradsan.repair.suggest import Reader
+
+_BOOT = Path(__file__).resolve().parent / "boot"
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 5.0
+
+Stream = IO[bytes] | int | None
+
+
+def supervise(
+    command: Sequence[str],
+    settings: Settings,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: Stream = None,
+    stdout: Stream = None,
+    stderr: Stream = None,
+    timeout: float | None = None,
+    on_findings: Callable[[list[Finding]], None] | None = None,
+    read: "Reader | None" = None,
+    interruptible: bool = False,
+) -> Report:
+    """Run `command` to its end and report on it. Prints nothing.
+
+    `env` adds to our environment. The streams are inherited unless given; to capture one, pass a file, not a pipe.
+    After `timeout` seconds the program is terminated. `on_findings` gets all findings established so far,
+    whenever the program has written something. `read` gives the sources to edit, if not those on disk.
+    Raises InputError if the command cannot be started. With `interruptible`, raises KeyboardInterrupt
+    once the program has ended if a signal came meanwhile.
+    """
+    with tempfile.TemporaryDirectory(prefix="gradsan-", ignore_cleanup_errors=True) as folder, SignalRelay() as signals:
+        environment = _environment(folder, settings, env or {})
+        try:
+            # Descriptors that we inherited, as from `<(...)`, are meant for the program.
+            child = subprocess.Popen(
+                command, env=environment, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr, close_fds=False
+            )
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+        spool = Spool(Path(folder), shlex.join(command[1:] if command[0] == sys.executable else ["--", *command]))
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        timed_out = False
+        # `child.wait` with a timeout polls, and would notice the end up to 50 ms late.
+        ended = threading.Event()
+        threading.Thread(target=lambda: (child.wait(), ended.set()), daemon=True).start()  # type: ignore[func-returns-value]
+        try:
+            while not ended.is_set() and not (timed_out := time.monotonic() > deadline):
+                signals.relay(child)
+                waiting = list(Path(folder).glob("*.waiting"))
+                if spool.poll() and on_findings:
+                    try:
+                        on_findings(spool.findings(failed=None))
+                    except Exception as error:  # our bug must not end the user's run
+                        if os.environ.get("GRADSAN_STRICT") == "1":
+                            raise
+                        spool.problems.append(f"stopped showing findings during the run: {error!r}")
+                        on_findings = None
+                for path in waiting:
+                    path.unlink()
+                ended.wait(_POLL_SECONDS)
+        finally:
+            status = _stop(child)
+            signals.dismiss()
+        if interruptible and signals.received:
+            raise KeyboardInterrupt
+        spool.poll()
+        processes = spool.processes()
+        return Report(
+            command=list(command),
+            exit_status=status,
+            timed_out=timed_out,
+            findings=[with_changes(finding, read) for finding in spool.findings(failed=status != 0)],
+            coverage=merge_coverage(process.coverage for process in processes),
+            processes=processes,
+            problems=spool.problems,
+        )
+
+
+def with_changes(finding: Finding, read: "Reader | None" = None) -> Finding:
+    """Work out the source edits of the finding's remedies, if that is still to do."""
+    if any(remedy.edit for remedy in finding.remedies) and not any(remedy.changes for remedy in finding.remedies):
+        from gradsan.repair.suggest import fill_changes  # brings in libcst, which a clean run never needs
+
+        fill_changes(finding, read)
+    return finding
+
+
+def _environment(spool: str, settings: Settings, extra: Mapping[str, str]) -> dict[str, str]:
+    environment = {**os.environ, **extra, "GRADSAN_SPOOL": spool, "GRADSAN_SETTINGS": json.dumps(asdict(settings))}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
+    return environment
+
+
+def _stop(child: subprocess.Popen[bytes]) -> int:
+    """End the program if it still runs: gently first, so that a launcher can stop its workers."""
+    child.terminate()
+    try:
+        return child.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        return child.wait()

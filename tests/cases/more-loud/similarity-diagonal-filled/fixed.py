@@ -1,0 +1,23 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+m = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+def contrast(z):
+    sim = z @ z.T
+    sim.div_(2.0)
+    e = sim.exp()
+    e = e * (1 - torch.eye(len(e)))
+    return e.sum(1).log().mean()
+
+opt = torch.optim.SGD(m.parameters(), lr=0.05)
+for step in range(3):
+    x = torch.randn(8, 4)
+    loss = contrast(m(x))
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+
+print(f"RESULT {sum(p.detach().pow(2).sum().item() for p in m.parameters()):.6g}")

@@ -1,0 +1,312 @@
+"""Each kind of edit, on small programs. Places are marked «so»; a None result means that the edit declines."""
+
+import ast
+import re
+from types import CodeType
+
+import pytest
+
+from gradsan.findings.model import Place, Remedy
+from gradsan.repair.changes import changes_for
+from gradsan.repair.edits import EDITS
+from gradsan.repair.source import SourceFile
+
+HEADER = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+
+
+def reported_spans(code):
+    yield from code.co_positions()
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from reported_spans(constant)
+
+
+def unmark(marked):
+    """The program and its places, each of which must be a span that Python reports, or a statement."""
+    text = re.sub("[«»]", "", marked)
+    lines = re.split("\r?\n", text)
+    spans = set(reported_spans(compile(text, "train.py", "exec")))
+    statements = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
+    spans |= {(node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) for node in statements}
+    places = []
+    for match in re.finditer("«.*?»", marked, re.DOTALL):
+        head, body = (re.sub("[«»]", "", marked[:offset]).split("\n") for offset in match.span())
+        line, last = len(head), len(body)
+        if match[0] == "«»":
+            places.append(Place("train.py", line, source=(lines[line - 1],)))
+            continue
+        assert (line, last, len(head[-1].encode()), len(body[-1].encode())) in spans
+        source = tuple(lines[line - 1 : last])
+        places.append(Place("train.py", line, len(head[-1]) + 1, last, len(body[-1]) + 1, source=source))
+    return text, places
+
+
+def edited(command, marked):
+    """`command` is the kind, then options as `name=value`; `swap` makes the second mark the first place."""
+    kind, *settings = command.split()
+    text, places = unmark(marked)
+    options = dict(setting.split("=") for setting in settings if setting != "swap")
+    source = SourceFile(text.encode())
+    remedy = Remedy("", kind, tuple(places[::-1] if "swap" in settings else places), options)
+    changes = changes_for(remedy, lambda path: source)
+    return changes and source.apply(changes).decode()
+
+
+def in_function(body):
+    return HEADER + "def f(self, x, y):\n" + "".join(f"    {line}\n" for line in body.split("\n")) + "    return x\n"
+
+
+STATEMENTS = {
+    "out-of-place": [
+        ("«x += y»  # skip", "x = x + y  # skip"),
+        ("«»x *= y + 1", "x = x * (y + 1)"),
+        ("«x -= 2 * y»", "x = x - 2 * y"),
+        ("«x -= y - 1»", "x = x - (y - 1)"),
+        ("«x += y if y else 1»", "x = x + (y if y else 1)"),
+        ("é = '中'; «x += y»", "é = '中'; x = x + y"),
+        ("«self.h += y»", "self.h = self.h + y"),
+        ("«x[y]» += 1", "x[y] = x[y] + 1"),
+        ("«x[:, 0] += 1»", None),
+        ("«x[g()] += 1»", None),
+        ("«x[0]» = 1", None),
+        ("«x.clamp_(-3, 1)»", "x = x.clamp(-3, 1)"),
+        ("«x.mul_(2)».add_(y)", "x = x.mul(2).add(y)"),
+        ("(x\n  .«mul_(2)»)", "x = (x\n  .mul(2))"),
+        ("return «y.div_(x)»", "return y.div(x)"),
+        ("z = «y.exp().mul_(2)»", "z = y.exp().mul(2)"),
+        ("z = «x.relu_()»", None),
+        ("«y.mul_(2)»", None),
+        ("«shared.mul_(2)»\ng(shared)", None),
+        ("for p in y:\n    «p -= p.grad»", None),
+        ("for i in y:\n    g(y)\n    «y.add_(i)»", "for i in y:\n    g(y)\n    y = y.add(i)"),
+        ("«x.data.mul_(y)»", "x = x.mul(y)"),
+        ("«x.zero_()»", "x = torch.zeros_like(x)"),
+        ("«x.data.fill_(-1)»", "x = torch.full_like(x, -1)"),
+        ("«x.copy_(y)»", "x = x.clone().copy_(y)"),
+        ("«x.resize_(3)»", None),
+        ("«x.weight.mul_(2)»", None),
+        ("«torch.relu_(x)»", "x = torch.relu(x)"),
+        ("«nn.init.normal_(x)»", None),
+        ("«F.relu(x, inplace=True)»", "x = F.relu(x)"),
+        ("x = «F.leaky_relu(x, 0.2, True)»", "x = F.leaky_relu(x, 0.2)"),
+        ("x = «F.dropout(x, 0.2, True)»", None),
+        ("y = «nn.ReLU(True)»", "y = nn.ReLU()"),
+        ("y = «nn.Dropout(inplace=True, p=0.3)»", "y = nn.Dropout(p=0.3)"),
+        ("«torch.div(y, 2, out=self.u)»", "self.u = torch.div(y, 2)"),
+    ],
+    "clone-before-write": [
+        ("«x[:, 0]» = 0", "x = x.clone()\nx[:, 0] = 0"),
+        ("«self.m[y][0] += 1»", "self.m = self.m.clone()\nself.m[y][0] += 1"),
+        ("«x[0].zero_()»", "x = x.clone()\nx[0].zero_()"),
+        ("«y['a'][0]» = 1", "y['a'] = y['a'].clone()\ny['a'][0] = 1"),
+        ("«dist.all_reduce(x)»", "x = x.clone()\ndist.all_reduce(x)"),
+        ("«y[0]» = 0", None),
+        ("«self.data[0]» = 0", "self.data = self.data.clone()\nself.data[0] = 0"),
+        ("z = [x]\n«z[0][1]» = 0", "z = [x]\nz[0] = z[0].clone()\nz[0][1] = 0"),
+        ("z = «self.act(y)»", "y = y.clone()\nz = self.act(y)"),
+        ("«update(x)»", None),
+        ("«y.load_state_dict(x)»", None),
+        ("if y: «x[0]» = 0", None),
+    ],
+    "clone-operand index=1": [
+        ("z = «torch.mv(x, self.u)»", "z = torch.mv(x, self.u.clone())"),
+        ("z = «x.addmm(2, y)»", "z = x.addmm(2, y.clone())"),
+        ("z = «self.rnn(x, y)»", "z = self.rnn(x, y.clone())"),
+        ("z = «x * -y»", "z = x * (-y).clone()"),
+        ("z = «x * 2»", None),
+        ("z = «x.exp()»", None),
+    ],
+    "clone-operand text=y": [("z = «x @ y[0].t()»", "z = x @ y[0].t().clone()"), ("z = «x @ x»", None)],
+    "detach-operand index=0": [("z = «judge(x)».mean()", "z = judge(x.detach()).mean()"), ("«x *= y»", None)],
+    "clone-result": [
+        ("z = «y.detach()».cpu()", "z = y.detach().cpu().clone()"),
+        ("z = «y.sigmoid()».sum()", "z = y.sigmoid().clone().sum()"),
+        ("z = «y.detach()».numpy()", "z = y.detach().numpy().copy()"),
+        ("z = «x / y»", "z = (x / y).clone()"),
+        ("a, b = «y.chunk(2)»", "a, b = [part.clone() for part in y.chunk(2)]"),
+        ("«ctx.t» = y", "ctx.t = y.clone()"),
+        ("«y.data».mul_(2)", None),
+        ("«y.data»[0] = 2", None),
+    ],
+    "move-after": [
+        (
+            "# update\nwith torch.no_grad():\n    «y.add_(1)»\ng()\n«x.backward()»  # here",
+            "g()\nx.backward()  # here\n# update\nwith torch.no_grad():\n    y.add_(1)",
+        ),
+        ("«z = y»\n«z.backward()»", None),
+        ("«y.step()»\nif x:\n    return\n«x.backward()»", None),
+    ],
+    "move-before swap": [("«x.backward()»\ng()\n«y.zero_grad()»", "y.zero_grad()\nx.backward()\ng()")],
+    "no-grad": [("«y.sub_(\n    1)»  # c", "with torch.no_grad():\n    y.sub_(\n        1)  # c")],
+    "detach": [
+        ("«self.h» = y", "self.h = y.detach()"),
+        ("«self.h = x + y»", "self.h = (x + y).detach()"),
+        ("«x += y»", "x += y.detach()"),
+        ("«log['a'].append((x, 0.0, y.item()))»", "log['a'].append((x.detach(), 0.0, y.item()))"),
+        ("«log.extend(y)»", None),
+        ("«self.m.lerp_(y, rate)»", "self.m.lerp_(y.detach(), rate)"),
+        ("«self.s.mul_(a).add_(r * y)»", "self.s.mul_(a).add_((r * y).detach())"),
+        ("z = «g(y)» + 1", "z = g(y).detach() + 1"),
+        ("«a, b = g(y)»", None),
+        ("«self.h = y.detach()»", None),
+    ],
+    "detach name=y": [("«self.s.mul_(a).add_(r * y)»", "self.s.mul_(a).add_(r * y.detach())")],
+    "detach tuple=1": [("«self.h = y»", "self.h = tuple(t.detach() for t in y)")],
+    "detach-after name=y tuple=1": [("x, y = «g(x, y)»", "x, y = g(x, y)\ny = tuple(t.detach() for t in y)")],
+    "zero-grad": [
+        ("«y.backward()»\n«x.step()»", "x.zero_grad()\ny.backward()\nx.step()"),
+        ("«y.backward()»\n«scaler.step(x)»", "x.zero_grad()\ny.backward()\nscaler.step(x)"),
+    ],
+    "clear-after-step": [
+        ("«x.zero_grad()»\nh()\nif y:\n    «x.step()»", "h()\nif y:\n    x.step()\n    x.zero_grad()"),
+    ],
+    "wrap-container kind=ModuleDict": [
+        ("self.a = «{k: g() for k in x}»", "self.a = nn.ModuleDict({k: g() for k in x})")
+    ],
+    "in-place": [("x = «x - 2 * y»", "x -= 2 * y"), ("«x.data.sub(y)»", "x.data.sub_(y)"), ("z = «x - y»", None)],
+    "reset-after name=z": [
+        (
+            "for i in x:\n    z += i\n    «z.backward()»\n    k(z)\n    h()",
+            "for i in x:\n    z += i\n    z.backward()\n    k(z)\n    z = 0\n    h()",
+        )
+    ],
+    "detach-before name=y": [
+        ("x, y = «g(x, y)»", "y = y.detach()\nx, y = g(x, y)"),
+        ("y = None\nx, y = «g(x, y)»", "y = None\nif y is not None:\n    y = y.detach()\nx, y = g(x, y)"),
+    ],
+    "recompute": [
+        ("z = «g(y)»\nfor i in x:\n    h()\n    k(«z.norm()»)", "for i in x:\n    h()\n    z = g(y)\n    k(z.norm())"),
+        ("z = «g(y)»\nh(z)\nfor i in x:\n    «k(z)»", None),
+        ("z = «g(y)»\nfor y in x:\n    «k(z)»", None),
+        ("z = «torch.randn(3)» * y\nfor i in x:\n    «k(z)»", None),
+        ("z = «g(y)»\n«k(z)»", None),
+    ],
+    "set-keyword name=retain_graph value=True": [
+        ("«x.backward()»", "x.backward(retain_graph=True)"),
+        ("«x.backward(y, False)»", "x.backward(y, True)"),
+        ("«x.backward(retain_graph=False)»", "x.backward(retain_graph=True)"),
+        ("«g(\n    x,  # c\n)»", "g(\n    x,  # c\n    retain_graph=True,\n)"),
+        ("«g(i for i in y)»", "g((i for i in y), retain_graph=True)"),
+        ("«»with g(1):\n    pass", "with g(1, retain_graph=True):\n    pass"),
+        ("«x.backward(**y)»", None),
+    ],
+    "drop-keyword name=k": [
+        ("«g(k=1)»", "g()"),
+        ("«g(\n    x,\n    k=1,  # c\n    j=2,\n)»", "g(\n    x,\n    # c\n    j=2,\n)"),
+        ("«g(x)»", None),
+    ],
+    "remove-statement": [
+        ("g()\nfor k in y:\n    if k:\n        «ctx.mark_dirty(k)»", "g()"),
+        ("if y:\n    «g()»  # c\nelse:\n    h()", "if y:\n    # c\n    pass\nelse:\n    h()"),
+        ("«z = y»\ng(z)", None),
+        ("@«once»\ndef g(): pass", "def g(): pass"),
+        ("«»@once\ndef g(): pass", "def g(): pass"),
+        ("with «torch.no_grad()»:  # c\n    g()\n\n    h()", "# c\ng()\n\nh()"),
+        ("«with a, torch.no_grad():\n    g()»", "with a:\n    g()"),
+        ("with «torch.no_grad()»:\n    g('''\n    ''')", None),
+    ],
+    "replace-name old=inference_mode new=no_grad": [
+        ("«»with torch.inference_mode(True):\n    g()", "with torch.no_grad():\n    g()"),
+        ("@«torch.inference_mode()»\ndef g(): pass", "@torch.no_grad()\ndef g(): pass"),
+        ("with «torch.inference_mode(y)»:\n    g()", None),
+    ],
+    "stack": [
+        ("z = «torch.tensor([t.item() for t in y], requires_grad=True)»", "z = torch.stack([t for t in y])"),
+        ("z = «torch.Tensor([float(x), y])»", "z = torch.stack([x, y])"),
+        ("z = «torch.tensor([x, 0.0])»", None),
+    ],
+    "remove-cut": [
+        ("z = «y.detach()».sum()", "z = y.sum()"),
+        ("z = 2 * «float(x + y)»", "z = 2 * (x + y)"),
+        ("z = «Variable(y.data, requires_grad=True)»", "z = y"),
+        ("self.w = «nn.Parameter(y / 2)»", "self.w = y / 2"),
+        ("«x.data[0]» = y.data[1]", "x[0] = y[1]"),
+        ("z = «y.detach()».numpy()", None),
+        ("z = «torch.tensor(0.0)»", None),
+    ],
+    "make-leaf": [
+        ("z = «y.to(d)»", "z = y.to(d).detach().requires_grad_()"),
+        ("z = «nn.Parameter(y).to(d)»", "z = nn.Parameter(y.to(d))"),
+        ("z = «2 * nn.Parameter(x + y, True)»", "z = nn.Parameter(2 * (x + y), True)"),
+    ],
+    "return-none count=2": [
+        ("«return y»", "return y, None"),
+        ("«return (y, None, None)»", "return (y, None)"),
+        ("«return y, None, x»", None),
+        ("«return (y,) + x»", None),
+    ],
+}
+
+
+def function(forward, backward):
+    forward, backward = (body.replace("\n", "\n\t\t") for body in (forward, backward))
+    return f"class G:\n\tdef forward(ctx, x, k):\n\t\t{forward}\n\tdef backward(ctx, g):\n\t\t{backward}\n"
+
+
+def module(constructor, forward):
+    return f"class M:\n  def __init__(self, n):\n    self.n = n\n{constructor}  def forward(self, x):\n    {forward}\n"
+
+
+PROGRAMS = [
+    (
+        "ctx-attribute index=1",
+        function("«ctx.save_for_backward(x, k)»", "a, b = ctx.saved_tensors"),
+        function("ctx.save_for_backward(x)\nctx.k = k", "(a,) = ctx.saved_tensors\nb = ctx.k"),
+    ),
+    ("ctx-attribute index=1", function("«ctx.save_for_backward(x, k)»", "a = ctx.saved_tensors[0]"), None),
+    (
+        "save-for-backward",
+        function("«ctx.x» = x", "return g * ctx.x"),
+        function("ctx.save_for_backward(x)", "(x,) = ctx.saved_tensors\nreturn g * x"),
+    ),
+    (
+        "save-for-backward",
+        function("«ctx.k = k»\nctx.save_for_backward(x)", "x, = ctx.saved_tensors\nk = ctx.k\nreturn k"),
+        function("ctx.save_for_backward(x, k)", "x, k = ctx.saved_tensors\nreturn k"),
+    ),
+    (
+        "reshape-gradient index=0 like=x how=reshape",
+        function("ctx.save_for_backward(k, x)", "k, a = ctx.saved_tensors\n«return g @ k, None»"),
+        function("ctx.save_for_backward(k, x)", "k, a = ctx.saved_tensors\nreturn (g @ k).reshape(a.shape), None"),
+    ),
+    (
+        "reshape-gradient index=1 like=k how=sum_to_size",
+        function("return x + k", "«return g, g»"),
+        function("ctx.k_shape = k.shape\nreturn x + k", "return g, g.sum_to_size(ctx.k_shape)"),
+    ),
+    (
+        "recompute",
+        module("    self.s = «self.w.exp()» + n\n", "return «x / self.s»"),
+        module("", "return x / (self.w.exp() + self.n)"),
+    ),
+    ("recompute", module("    m = 2\n    self.s = «self.w * m»\n", "return «x / self.s»"), None),
+    (
+        "no-grad",
+        '"""Doc."""\nimport os\n«w.add_(1)»\n',
+        '"""Doc."""\nimport torch\nimport os\nwith torch.no_grad():\n    w.add_(1)\n',
+    ),
+    ("no-grad", "import torch as th\n«w.add_(1)»", "import torch as th\nwith th.no_grad():\n    w.add_(1)"),
+    ("out-of-place", "\f\ndef f(x):\r\n\t«x += 1»\r\n\treturn x", "\f\ndef f(x):\r\n\tx = x + 1\r\n\treturn x"),
+    (
+        "times-incoming",
+        function("return x", "«return ctx.a + 1, None»"),
+        function("return x", "return (ctx.a + 1) * g, None"),
+    ),
+    ("unknown-kind", "«x += 1»\n", None),
+]
+CASES = PROGRAMS + [
+    (command, in_function(before), after and in_function(after))
+    for command, rows in STATEMENTS.items()
+    for before, after in rows
+]
+
+
+@pytest.mark.parametrize(("command", "before", "after"), CASES, ids=[case[0].split()[0] for case in CASES])
+def test_edit(command, before, after):
+    result = edited(command, before)
+    # The blank lines of a table row gain trailing spaces when it is put in a function.
+    assert (result and re.sub(" +\n", "\n", result)) == (after and re.sub(" +\n", "\n", after))
+
+
+def test_every_kind_has_a_case():
+    assert {case[0].split()[0] for case in CASES if case[2]} == set(EDITS)

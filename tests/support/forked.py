@@ -1,0 +1,139 @@
+"""Runs programs in forks of a server that has imported torch once."""
+
+import multiprocessing
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradsan.findings.model import Finding
+from gradsan.findings.storage import read_report
+from gradsan.settings import Settings
+
+PRELUDE = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\ntorch.manual_seed(0)\n"
+# The PYTHONPATH of every distributed program. The sitecustomize there says why.
+RANKS_PATH = str(Path(__file__).parent / "ranks")
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "numpy", "gradsan.watcher", "gradsan.repair.edits", __name__]
+)
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    findings: list[Finding]
+    coverage: object = None
+
+    @property
+    def alarms(self):
+        return [finding for finding in self.findings if finding.severity != "note"]
+
+    @property
+    def result(self):
+        return re.findall(r"^RESULT (\S+)$", self.stdout, re.MULTILINE)[-1:]
+
+
+class _Sink:
+    def __init__(self):
+        self.findings, self.coverage = {}, None
+
+    def publish(self, key, finding, *, if_fatal=False):
+        self.findings[key] = finding
+
+    def withdraw(self, key):
+        self.findings.pop(key, None)
+
+    def cover(self, coverage):
+        self.coverage = coverage
+
+
+def _child(path, settings, folder, pipe, alternating):
+    import atexit
+
+    from gradsan import schedule
+    from gradsan.repair.suggest import fill_changes
+    from gradsan.watcher import Watcher
+
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), descriptor)
+    if alternating:
+        schedule.FIRST_STEPS, schedule.WINDOW, schedule.PERIOD = 1, 2, 5
+    os.chdir(folder)
+    sys.argv, sys.path[0], sys.dont_write_bytecode = [path], str(Path(path).parent), True
+    atexit._clear()
+    sink, status, error = _Sink(), 0, None
+    watcher = Watcher(settings or Settings(), sink)
+    if settings:
+        watcher.start()
+    try:
+        # Keeps the program's globals, as Python does until it exits.
+        namespace = runpy.run_path(path, run_name="__main__")
+    except SystemExit as stop:
+        status = stop.code or 0
+    except Exception as raised:
+        status, error = 1, raised
+    watcher.stop(error)
+    watcher.verdicts.survived()
+    namespace = None  # noqa: F841
+    if error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for finding in sink.findings.values():
+        fill_changes(finding)
+    pipe.send((status, list(sink.findings.values()), sink.coverage))
+
+
+def run_file(path, *, watched=True, alternating=False, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        ours, theirs = _context.Pipe()
+        child = _context.Process(
+            target=_child, args=(str(path), watched and Settings(**settings), folder, theirs, alternating)
+        )
+        child.start()
+        theirs.close()
+        try:
+            status, findings, coverage = ours.recv()
+        except EOFError:
+            child.join()
+            raise AssertionError(f"died with {child.exitcode}: {Path(folder, 'err').read_text()}") from None
+        child.join()
+        return Outcome(status, Path(folder, "out").read_text(), Path(folder, "err").read_text(), findings, coverage)
+
+
+def write_program(folder, text):
+    path = Path(folder, "train.py")
+    path.write_text(PRELUDE + textwrap.dedent(text).strip("\n") + "\n")
+    return path
+
+
+def marked_lines(path):
+    """The lines that end in `# guilty`."""
+    return [number for number, line in enumerate(path.read_text().splitlines(), 1) if line.endswith("# guilty")]
+
+
+def run_ranks(path, *, watched=True, flags=()):
+    """Through the real launcher and torchrun."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return run_command([*command, "--nproc-per-node", "2", str(path)], watched=watched, flags=flags)
+
+
+def run_command(command, *, watched=True, flags=()):
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        launcher = [sys.executable, "-m", "gradsan", "run", "--json", str(report), *flags, "--"] if watched else []
+        env = {**os.environ, "PYTHONPATH": RANKS_PATH}
+        done = subprocess.run([*launcher, *command], cwd=folder, env=env, capture_output=True, text=True, timeout=400)
+        stored = read_report(report) if watched else None
+        return Outcome(
+            done.returncode, done.stdout, done.stderr, stored.findings if stored else [], stored and stored.coverage
+        )

@@ -1,0 +1,86 @@
+"""Runs the search of `gradsan fix` with forked reruns, which need not import torch."""
+
+import json
+import os
+import runpy
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from forked import _context
+
+from gradsan.findings.merge import merge_coverage
+from gradsan.findings.report import Report
+from gradsan.launch.spool import Spool
+from gradsan.launch.supervisor import with_changes
+from gradsan.repair.reruns import Reruns
+from gradsan.repair.search import search
+from gradsan.repair.workspace import Workspace
+from gradsan.settings import Settings
+
+STEPS = 2000
+
+
+def _child(path, environment, outputs):
+    import atexit
+
+    from gradsan.launch import redirects
+    from gradsan.launch.attach import attach
+
+    for descriptor, name in enumerate(outputs, 1):
+        os.dup2(os.open(name, os.O_WRONLY), descriptor)
+    os.environ.update(environment)
+    os.chdir(Path(path).parent)
+    sys.argv, sys.path[0], sys.dont_write_bytecode = [path], str(Path(path).parent), True
+    atexit._clear()
+    redirects.install()
+    attach(environment)
+    status = 0
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as stop:
+        status = stop.code or 0
+    except Exception as error:
+        status = 1
+        sys.excepthook(type(error), error, error.__traceback__)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def launch(command, settings, *, env, stdout, stderr, read, **_):
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**env, "GRADSAN_SPOOL": folder, "GRADSAN_SETTINGS": json.dumps(asdict(settings))}
+        child = _context.Process(target=_child, args=(command[0], environment, (stdout.name, stderr.name)))
+        child.start()
+        child.join()
+        spool = Spool(Path(folder))
+        spool.poll()
+        return Report(
+            exit_status=child.exitcode,
+            findings=[with_changes(finding, read) for finding in spool.findings(failed=child.exitcode != 0)],
+            coverage=merge_coverage(process.coverage for process in spool.processes()),
+            processes=spool.processes(),
+        )
+
+
+class Log(list):
+    """Takes down each call of the search's progress display."""
+
+    def __getattr__(self, name):
+        return lambda *args: self.append((name, *args))
+
+    def of(self, name):
+        return [entry[1:] for entry in self if entry[0] == name]
+
+
+def survey(path, **settings):
+    reruns = Reruns([str(path)], Settings(**settings), launch)
+    return reruns, reruns.survey(Workspace(), STEPS)
+
+
+def fix(path, **settings):
+    log = Log()
+    return search(*survey(path, **settings), STEPS, log), log

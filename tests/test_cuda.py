@@ -1,0 +1,57 @@
+"""Training on a GPU. Each test also runs on the CPU, which keeps it working on machines that have none."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from forked import run_command
+
+PROGRAM = Path(__file__).parent / "stacks" / "programs" / "on_device.py"
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])]
+with_and_without_checkpoint = pytest.mark.parametrize("options", [[], ["checkpoint"]], ids=["plain", "checkpoint"])
+
+
+def train(*args, **options):
+    return run_command([sys.executable, str(PROGRAM), *args], **options)
+
+
+def guilty(mode):
+    lines = PROGRAM.read_text().splitlines()
+    [line] = [number for number, text in enumerate(lines, 1) if text.endswith(f"# guilty: {mode}")]
+    return PROGRAM.name, line
+
+
+def summary(outcome):
+    return [(f.rule, Path(f.cause.file).name, f.cause.line) for f in outcome.alarms]
+
+
+@with_and_without_checkpoint
+def test_light_steps_never_wait_for_the_device_and_no_bit_changes(device, options):
+    alone = train(device, "correct", "no-sync", *options, watched=False)
+    assert alone.status == 0 and alone.result, alone.stderr
+    watched = train(device, "correct", "no-sync", *options)
+    assert (watched.status, watched.alarms, watched.stdout) == (0, [], alone.stdout), watched.stderr
+    assert (watched.coverage.backward_passes, watched.coverage.checked_closely) == (60, 48)
+    said = ["waiting was forbidden", "backward on the engine's thread"]
+    assert watched.stdout.splitlines()[:-1] == (said if device == "cuda" else ["backward on the main thread"])
+
+
+@with_and_without_checkpoint
+@pytest.mark.parametrize(
+    ("mode", "rule", "step"), [("loud", "saved-tensor-modified", 55), ("silent", "hidden-write", 52)]
+)
+def test_a_late_fault_is_traced_to_its_line(device, options, mode, rule, step):
+    outcome = train(device, mode, *options)
+    assert summary(outcome) == [(rule, *guilty(mode))], outcome.stderr
+    assert (outcome.alarms[0].step, bool(outcome.result)) == (step, mode == "silent")
+
+
+def test_a_late_nan_is_reported_and_the_offered_steps_give_its_line(device):
+    """Light steps read no gradient on a GPU, so there the first run sees only the ruined weights."""
+    outcome = train(device, "nan")
+    assert [finding.rule for finding in outcome.alarms] == ["nonfinite-gradient"], outcome.stderr
+    confirmed = train(device, "nan", flags=["--watch-steps", outcome.alarms[0].watch_steps])
+    assert summary(confirmed) == [("nonfinite-gradient", *guilty("nan"))], confirmed.stderr
+    assert (confirmed.alarms[0].step, confirmed.alarms[0].cause.inferred) == (55, False)

@@ -1,0 +1,186 @@
+"""What gradsan costs, against plain PyTorch and anomaly mode.
+
+Each variant of a workload runs in a process of its own, with one thread. The processes take turns, so that a change
+in the machine's speed hits all alike, and each adds up the CPU time of its steps.
+"""
+
+import argparse
+import compileall
+import multiprocessing
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+import workloads
+
+import gradsan
+from gradsan.api import Watch
+from gradsan.settings import Settings
+
+# The steps of each workload, and the targets for the default mode and for --every-step.
+WORKLOADS = {
+    "rnn": (1500, 1.15, 2.2),
+    "mlp": (8000, 1.15, 1.8),
+    "cnn": (400, 1.05, 1.2),
+    "transformer": (400, 1.05, 1.3),
+    "distilgpt2": (60, 1.05, 1.3),
+}
+VARIANTS = ("plain", "anomaly", "default", "every-step")
+TURNS = 200
+ATTACH = """
+import time, torch
+began = time.perf_counter()
+import gradsan, gradsan.launch.attach
+with gradsan.watch():
+    pass
+print(time.perf_counter() - began)
+"""
+
+
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+def worker(workload, steps, variant, device, pipe):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if device != "cpu":
+        torch.set_default_device(device)
+    torch.autograd.set_detect_anomaly(variant == "anomaly")
+    watch = Watch(Settings(every_step=variant == "every-step")) if variant in VARIANTS[2:] else None
+    turn, done, spent, began, sizes, totals = max(steps // TURNS, 1), -1, 0.0, 0.0, {}, {}
+
+    def tick():
+        nonlocal done, spent, began
+        done += 1
+        if done % turn == 0 or done == steps:
+            if device != "cpu":
+                torch.accelerator.synchronize()
+            spent += time.process_time() - began if done else 0
+            sizes[done], totals[done] = resident_megabytes(), spent
+            pipe.send(None)
+            pipe.recv()
+            began = time.process_time()
+
+    if watch:
+        watch.__enter__()
+    workload(steps, tick)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    pipe.send(
+        {
+            "seconds": spent,
+            "totals": totals,
+            "peak": peak,
+            "sizes": sizes,
+            "findings": len(watch.findings) if watch else 0,
+        }
+    )
+
+
+def race(workload, steps, variants, device="cpu"):
+    context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
+    for variant in variants:
+        pipes[variant], theirs = context.Pipe()
+        context.Process(target=worker, args=(workload, steps, variant, device, theirs), daemon=True).start()
+        theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    while len(results) < len(variants):
+        for variant, pipe in pipes.items():
+            pipe.send(None)
+            if (result := pipe.recv()) is not None:
+                results[variant] = result
+    return results
+
+
+def time_workload(name, options):
+    steps, *targets = WORKLOADS[name]
+    steps = options.steps or steps
+    variants = [variant for variant in VARIANTS if variant != "anomaly" or not options.no_anomaly]
+    results = race(getattr(workloads, name), steps, variants, options.device)
+    plain = results["plain"]
+    ratios = {variant: result["seconds"] / plain["seconds"] for variant, result in results.items()}
+    shown = ", ".join(f"{variant} {ratio:.2f}" for variant, ratio in ratios.items() if variant != "plain")
+    peaks = ", ".join(f"{variant} {results[variant]['peak'] / plain['peak'] - 1:+.1%}" for variant in VARIANTS[2:])
+    print(f"{name}: plain {1e3 * plain['seconds'] / steps:.2f} ms a step; {shown}; peak memory {peaks}", flush=True)
+    return all(
+        ratios[v] <= target and not results[v]["findings"] for v, target in zip(VARIANTS[2:], targets, strict=True)
+    )
+
+
+def memory(options):
+    results = race(workloads.mlp, 20_000, VARIANTS[2:], options.device)
+    growth = {variant: result["sizes"][20_000] - result["sizes"][2000] for variant, result in results.items()}
+    print("growth from step 2,000 to 20,000:", ", ".join(f"{variant} {mb:.1f} MB" for variant, mb in growth.items()))
+    return max(growth.values()) <= 10
+
+
+def scaling(options):
+    is_flat = True
+    # The first steps get extra checks, and are left out. For findings, they are where the work is.
+    for what, workload, keyword, size, skipped in (
+        ("graph", workloads.rnn, "length", 100, 30),
+        ("parameters", workloads.many_parameters, "count", 50, 30),
+        ("findings", workloads.many_findings, "count", 15, 0),
+    ):
+        costs = []
+        # Equal work at both sizes, so that the garbage collector's rare full runs count in both.
+        for units, steps in ((size, 300 if skipped else 30), (10 * size, 30)):
+            variants = "plain", "every-step"
+            results = race(partial(workload, **{keyword: units}), skipped + steps, variants, options.device)
+            plain, watched = (results[name]["seconds"] - results[name]["totals"][skipped] for name in variants)
+            costs.append(1e6 * (watched - plain) / (steps * units))
+        print(f"ten times the {what}: {costs[0]:.0f} and {costs[1]:.0f} us added for each unit and step", flush=True)
+        is_flat &= costs[1] < 1.5 * costs[0]
+    return is_flat
+
+
+def start_up(options):
+    """Times the launcher and the attaching apart, since `import torch` varies by more than both together."""
+
+    def seconds(*command):
+        began = time.perf_counter()
+        done = subprocess.run([sys.executable, *command, "-c", "pass"], capture_output=True, text=True)
+        # gradsan exits with 2 when the program never imports torch.
+        if done.returncode != (2 if command else 0):
+            sys.exit(f"start-up: unexpected exit status {done.returncode}\n{done.stderr}")
+        return time.perf_counter() - began
+
+    # As pip does on installation. An editable install may lack bytecode.
+    compileall.compile_dir(Path(gradsan.__file__).parent, quiet=1)
+    launching = statistics.median(seconds("-m", "gradsan", "run", "--", sys.executable) - seconds() for _ in range(15))
+    attaching = statistics.median(float(subprocess.check_output([sys.executable, "-c", ATTACH])) for _ in range(15))
+    print(
+        f"start-up: {launching + attaching:.2f} s on the clock ({launching:.2f} to launch, {attaching:.2f} to attach)"
+    )
+    return launching + attaching < 0.3
+
+
+def main():
+    parts = {name: partial(time_workload, name) for name in WORKLOADS}
+    parts |= {"memory": memory, "scaling": scaling, "start-up": start_up}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("--steps", type=int, help="run each workload for this many steps")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--no-anomaly", action="store_true", help="leave out anomaly mode, which takes longest")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"unknown part: {', '.join(sorted(unknown))}")
+    # glibc hands freed activations back to the system or not by the luck of the heap's layout, which alone moves a
+    # variant by 10%.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 30), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
+    print(f"torch {torch.__version__} on {options.device}")
+    missed = [name for name in options.parts or parts if not parts[name](options)]
+    print(f"over target: {', '.join(missed)}" if missed else "all within their targets")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

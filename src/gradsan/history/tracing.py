@@ -1,12 +1,12 @@
 """Questions about the recorded data flow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gradsan.history.values import Leaf, Value
 
 
-def ancestors(roots: Iterable[Value], *, across_cuts: bool = True) -> Iterator[Value]:
-    """The roots and all that they were computed from, depth first and first arguments first."""
+def depth_first(roots: Iterable[Value], sources: Callable[[Value], Sequence[Value]]) -> Iterator[Value]:
+    """The roots and all that `sources` leads to, each once, first arguments first."""
     pending = list(roots)[::-1]
     seen: set[Value] = set()
     while pending:
@@ -15,10 +15,16 @@ def ancestors(roots: Iterable[Value], *, across_cuts: bool = True) -> Iterator[V
             continue
         seen.add(value)
         yield value
-        if across_cuts:
-            pending.extend(reversed(value.inputs))
-        elif value.tracked and not value.is_cut:
-            pending.extend(source for source in reversed(value.inputs) if source.tracked)
+        pending.extend(reversed(sources(value)))
+
+
+def ancestors(roots: Iterable[Value], *, across_cuts: bool = True) -> Iterator[Value]:
+    """The roots and all that they were computed from."""
+    return depth_first(roots, (lambda value: value.inputs) if across_cuts else _inputs_in_graph)
+
+
+def _inputs_in_graph(value: Value) -> list[Value]:
+    return [source for source in value.inputs if source.tracked] if value.tracked and not value.is_cut else []
 
 
 def leaves_behind(value: Value) -> list[Leaf]:
@@ -29,19 +35,12 @@ def leaves_behind(value: Value) -> list[Leaf]:
 
 def nearest_cuts(roots: Iterable[Value]) -> list[Value]:
     """The first cut on each path back from the roots, first arguments first."""
-    pending = list(roots)[::-1]
-    seen: set[Value] = set()
-    cuts = []
-    while pending:
-        value = pending.pop()
-        if value in seen:
-            continue
-        seen.add(value)
-        if value.is_cut:
-            cuts.append(value)
+
+    def sources(value: Value) -> list[Value]:
         # A block under no_grad is one cut, though each parameter in it is cut off by a call of its own.
-        pending.extend(source for source in reversed(value.inputs) if not (value.is_cut and source.tracked))
-    return cuts
+        return [source for source in value.inputs if not (value.is_cut and source.tracked)]
+
+    return [value for value in depth_first(roots, sources) if value.is_cut]
 
 
 def unaliased(value: Value) -> Value:

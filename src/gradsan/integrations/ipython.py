@@ -8,7 +8,7 @@ import gradsan
 from gradsan.errors import InputError
 from gradsan.findings.model import Finding
 from gradsan.integrations.ipython_cells import follow_cells
-from gradsan.render.terminal import counted, finding_text
+from gradsan.render.terminal import checked_words, finding_text, found_words
 
 if TYPE_CHECKING:
     from gradsan.api import Watch
@@ -73,10 +73,7 @@ class _Extension:
         self._shown = findings
         for finding in findings:
             print(finding_text(finding), end="\n\n")
-        severities = [finding.severity for finding in findings]
-        totals = [counted(severities.count(kind), kind) for kind in ("error", "warning", "note") if kind in severities]
-        seen = f"{coverage.checked_closely} of {counted(coverage.backward_passes, 'backward pass')} checked closely"
-        print(f"gradsan: {', '.join(totals) or 'no findings'}; {seen}")
+        print(f"gradsan: {found_words(findings)}; {checked_words(coverage)}")
         if coverage.unseen:
             print(f"gradsan: not seen: {'; '.join(coverage.unseen)}")
 

@@ -13,7 +13,7 @@ from gradsan.numerics import excuses
 from gradsan.numerics.differences import Slopes, along, measure, steps_for
 from gradsan.numerics.directions import direction_for, noise_like
 from gradsan.numerics.naming import Namer
-from gradsan.numerics.subject import CannotRun, Gradients, Subject, products, size, widened
+from gradsan.numerics.subject import CannotRun, Gradients, Subject, weighted_size, widened
 
 _DIRECTIONS = 4
 # A disagreement counts only if it is this many times the doubt about the measurement.
@@ -68,9 +68,8 @@ class _Trial:
             for index in subject.varied
         }
         self._claimed = {index: along(self._gradients[index], moves) for index, moves in self._directions.items()}
-        pairs = zip(incoming, self._centre, strict=True)
         # Slopes this far below the outputs themselves are float32's rounding, whatever dtype we passed in.
-        self._floor = 1e-6 * size(products(g, y).nan_to_num(0, 0, 0) for g, y in pairs if not (g is None or y is None))
+        self._floor = 1e-6 * weighted_size(incoming, self._centre)
 
     def run(self) -> Comparison:
         precision = str(self._subject.coarsest).removeprefix("torch.")

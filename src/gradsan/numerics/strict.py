@@ -14,7 +14,7 @@ from gradsan.numerics import excuses
 from gradsan.numerics.differences import Slopes, along, measure, steps_for
 from gradsan.numerics.directions import free_direction_for, inward_direction_for, is_symmetric
 from gradsan.numerics.naming import Namer
-from gradsan.numerics.subject import CannotRun, Gradients, Subject, products, size
+from gradsan.numerics.subject import CannotRun, Gradients, Subject, size, weighted_size
 
 # Why a gradient passes although it disagrees with finite differences at the given point.
 Pardon = Literal["kink", "symmetric"]
@@ -175,9 +175,7 @@ class _Point:
 
     @cached_property
     def _rounding(self) -> float:
-        pairs = zip(self._incoming, self._centre, strict=True)
-        level = size(products(g, y).nan_to_num(0, 0, 0) for g, y in pairs if not (g is None or y is None))
-        return self._standard.resolution * level / 2
+        return self._standard.resolution * weighted_size(self._incoming, self._centre) / 2
 
     def _name(self, index: int) -> Mistake:
         reading, gradient = self._reading(index), self._gradients[index]

@@ -36,6 +36,12 @@ def size(tensors: Iterable[Tensor | None]) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(widened(each))) for each in tensors if each is not None))
 
 
+def weighted_size(incoming: Gradients, outputs: Gradients) -> float:
+    """The size of the outputs' finite elements, each weighted by its incoming gradient."""
+    pairs = zip(incoming, outputs, strict=True)
+    return size(products(g, y).nan_to_num(0, 0, 0) for g, y in pairs if not (g is None or y is None))
+
+
 def is_near(left: Tensor, right: Tensor, tolerance: float) -> bool:
     """Whether they are non-finite in the same places, and close elsewhere."""
     if left.shape != right.shape or not torch.equal(left.isfinite(), right.isfinite()):

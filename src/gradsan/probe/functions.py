@@ -40,7 +40,8 @@ class Functions:
     def __init__(self, probe: "Probe") -> None:
         self._probe = probe
         self._described: weakref.WeakKeyDictionary[type, Function] = weakref.WeakKeyDictionary()
-        self._differentiated: weakref.WeakKeyDictionary[type, Function] = weakref.WeakKeyDictionary()
+        # An ordered set, newest last.
+        self._differentiated: weakref.WeakKeyDictionary[type, None] = weakref.WeakKeyDictionary()
         self._checks: FunctionChecks | None = None
         self._checking_threads: set[int] = set()
         # Checks swap global state, such as stdout, so two must not overlap.
@@ -145,8 +146,9 @@ class Functions:
             raise
 
     def _is_followed(self, kind: Any) -> bool:
-        function = self._differentiated.pop(kind, None) or self.describe(kind)
-        self._differentiated[kind] = function
+        function = self.describe(kind)
+        self._differentiated.pop(kind, None)
+        self._differentiated[kind] = None
         return function.name == CHECKPOINT or function.is_user
 
     def differentiated(self) -> list[Function]:

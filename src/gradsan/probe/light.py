@@ -14,6 +14,7 @@ from gradsan.history.events import Write
 from gradsan.history.values import Role
 from gradsan.probe import private
 from gradsan.probe.ops import IN_PLACE_OPERATORS, classify
+from gradsan.probe.patches import ABSENT, exchange
 from gradsan.probe.private import has_torch_function, overrides_are_on
 from gradsan.probe.tensors import Tensor, tensors_in
 from gradsan.probe.tracebacks import drop_own_frames
@@ -21,7 +22,6 @@ from gradsan.probe.tracebacks import drop_own_frames
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
 
-_ABSENT = object()
 _CUTS = ("detach", "detach_", "item", "numpy", "tolist", "requires_grad_")
 # A NaN ruins the weights the first time, so new code that could make one must be seen before backward.
 _SINGULAR = ("sqrt", "rsqrt", "log", "acos", "asin", "atan2", "std")
@@ -79,7 +79,7 @@ class Light:
         if is_wanted != self.is_installed:
             self.is_installed = is_wanted
             for owner, name, own, wrapper in self._swaps:
-                _exchange(owner, name, *((own, wrapper) if is_wanted else (wrapper, own)))
+                exchange(owner, name, *((own, wrapper) if is_wanted else (wrapper, own)))
 
     def _build(self) -> None:
         # These two are intercepted only to keep the close tier's mode out of them.
@@ -92,7 +92,7 @@ class Light:
         others = [(Tensor, name) for name in _CUTS] + [(each, name) for name in _SINGULAR for each in (Tensor, torch)]
         for places, record in ((_writers(), True), (others, False), (switches, None)):
             for owner, name in places:
-                own = vars(owner).get(name, _ABSENT)
+                own = vars(owner).get(name, ABSENT)
                 original = getattr(owner, name)
                 wrapper = self._announcer(original) if record is None else self._wrapper(owner, name, own, record)
                 functools.update_wrapper(wrapper, original)
@@ -147,12 +147,12 @@ class Light:
         if is_dynamo_compiling():
             return wrapper.__wrapped__(*args, **kwargs)
         self._probe.mode.sync()
-        _exchange(owner, name, wrapper, own)
+        exchange(owner, name, wrapper, own)
         try:
             return self._probe.relayed_from(_getframe(2), wrapper.__wrapped__, args, kwargs)
         finally:
             if self.is_installed:
-                _exchange(owner, name, own, wrapper)
+                exchange(owner, name, own, wrapper)
 
     def _watched(self, original: Any, op: str, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Written flat, and without `guarded`: each Python call here costs a small model half a percent."""
@@ -189,12 +189,3 @@ class Light:
             write.sequence = private.next_sequence()
             history.writes.append(write)
         return result
-
-
-def _exchange(owner: Any, name: str, old: Any, new: Any) -> None:
-    """What someone else has put there meanwhile stays."""
-    if vars(owner).get(name, _ABSENT) is old:
-        if new is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, new)

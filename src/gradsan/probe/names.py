@@ -61,15 +61,10 @@ class Names:
     def of_leaves(self, leaves: Iterable[Leaf]) -> dict[Leaf, str]:
         """Those that have a name, for one scan at most."""
         tensors = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None}
-
-        def path(tensor: Any) -> str | None:
-            known = self._paths.get(id(tensor))
-            return known[1] if known and known[0]() is tensor else None
-
-        if any(leaf.is_parameter and path(tensor) is None for leaf, tensor in tensors.items()):
+        if any(leaf.is_parameter and self._scanned(tensor) is None for leaf, tensor in tensors.items()):
             self._scan()
         variables = self._variables()
-        return {leaf: name for leaf, t in tensors.items() if (name := path(t) or variables.get(id(t)))}
+        return {leaf: name for leaf, t in tensors.items() if (name := self._scanned(t) or variables.get(id(t)))}
 
     def leaf_in(self, storage: int, leaves: list[Leaf]) -> Leaf | None:
         """The leaf whose memory this is."""
@@ -80,11 +75,14 @@ class Names:
     def _path(self, thing: Any) -> str | None:
         if thing is None:
             return None
-        known = self._paths.get(id(thing))
-        if known is None or known[0]() is not thing:
+        if self._scanned(thing) is None:
             self._scan()
-            known = self._paths.get(id(thing))
-        return known[1] if known and known[0]() is thing else self._variables().get(id(thing))
+        return self._scanned(thing) or self._variables().get(id(thing))
+
+    def _scanned(self, thing: Any) -> str | None:
+        """Its path in the last scan. Ids are reused."""
+        known = self._paths.get(id(thing))
+        return known[1] if known and known[0]() is thing else None
 
     def _scan(self) -> None:
         kinds = set(_subclasses(torch.nn.Module))

@@ -15,7 +15,16 @@ from gradsan.probe.tracebacks import drop_own_frames
 
 # Called with the original function and its arguments, in the original's stead.
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_ABSENT = object()
+ABSENT = object()
+
+
+def exchange(owner: Any, name: str, old: Any, new: Any) -> None:
+    """Either may be `ABSENT`. What someone else has put there meanwhile stays."""
+    if vars(owner).get(name, ABSENT) is old:
+        if new is ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, new)
 
 
 class Patches:
@@ -32,20 +41,11 @@ class Patches:
         self._undos.append(action)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        before = vars(owner).get(name, _ABSENT)
+        before = vars(owner).get(name, ABSENT)
         setattr(owner, name, replacement)
         self.replaced[owner, name] = replacement, before
-
-        def undo() -> None:
-            # If someone wrapped ours meanwhile, it has to stay. It is inert by then.
-            if vars(owner).get(name) is not replacement:
-                return
-            if before is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
-
-        self._undos.append(undo)
+        # If someone wrapped ours meanwhile, it has to stay. It is inert by then.
+        self._undos.append(lambda: exchange(owner, name, replacement, before))
 
     def intercept(self, owner: Any, name: str, interceptor: Interceptor) -> None:
         """Route calls of a function or method through `interceptor`, unseen in tracebacks and by compilers."""
@@ -78,8 +78,7 @@ class Patches:
     def show_originals(self, is_shown: bool) -> None:
         """Take the wrappers of functions out while compiled code runs, or put them back."""
         for module, name, original, wrapper in self._functions if self.is_active else ():
-            if vars(module).get(name) is (wrapper if is_shown else original):
-                setattr(module, name, original if is_shown else wrapper)
+            exchange(module, name, *((wrapper, original) if is_shown else (original, wrapper)))
         if is_shown and not self._is_compiler_told:
             self._is_compiler_told = True
             private.forget_compiler_tables()

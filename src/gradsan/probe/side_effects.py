@@ -5,7 +5,6 @@ import dis
 import enum
 import inspect
 from argparse import Namespace
-from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from gradsan.probe.stacks import Stacks
+from gradsan.source.bytecode import nested_code
 
 IMMUTABLE = (type(None), type(...), int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device)
 _COMMUNICATES, _KEEPS_STATE = "it communicates", "it may change state outside itself"
@@ -28,13 +28,6 @@ def reason_not_to_call(kind: Any, stacks: Stacks) -> str | None:
     for name in ("forward", "setup_context", "backward", "vjp"):
         reader.visit(getattr(kind, name), frozenset())
     return reader.reason or (_KEEPS_STATE if reader.shares_data and reader.writes else None)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
 
 
 class _Reader:
@@ -100,7 +93,7 @@ class _Reader:
         if not self._stacks.is_user(function.__code__.co_filename, function.__module__ or ""):
             self._library(function.__module__ or "builtins")
             return
-        codes = list(_codes(function.__code__))
+        codes = list(nested_code(function.__code__))
         names = frozenset(name for code in codes for name in code.co_names)
         if names & (_OUTSIDE | {"distributed"}):
             self.reason = _COMMUNICATES if "distributed" in names else _KEEPS_STATE

@@ -11,7 +11,7 @@ from gradsan.history.sites import Stack
 from gradsan.history.values import Op, Role, Value
 from gradsan.probe import private
 from gradsan.probe.ops import written_arguments
-from gradsan.probe.tensors import tensors_in
+from gradsan.probe.tensors import DETACHERS, tensors_in
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -143,7 +143,7 @@ class Writes:
                 marks = value.mark()
                 marks.shared_at, marks.gradient_of = old.marks.shared_at, old.marks.gradient_of
                 marks.is_gradient |= marks.gradient_of is not None
-            if is_alias and old.op.name in {"data", "detach"}:
+            if is_alias and old.op.name in DETACHERS:
                 # What is written through a detached alias reaches the base without a graph.
                 value.op, value.stack = old.op, old.stack
                 sources = (tensors.unlisted(tensor, op, stack, sources),)

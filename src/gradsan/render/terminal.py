@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Container, Iterator
 
 from gradsan.findings.merge import identity
-from gradsan.findings.model import Finding, Remedy
+from gradsan.findings.model import Coverage, Finding, Remedy
 from gradsan.findings.report import Report
 from gradsan.render.excerpt import location, story
 from gradsan.render.text import Line, plain, short_path
@@ -55,22 +55,30 @@ def summary_lines(report: Report) -> list[Line]:
         if report.exit_status:
             reason = "the program ended before gradsan attached to it"
         return [remark("nothing was checked" + ("" if report.problems else f": {reason}"))]
-    totals = Counter(finding.severity for finding in report.findings)
-    found = ", ".join(counted(totals[kind], kind) for kind in ("error", "warning", "note") if totals[kind])
     coverage = report.coverage
     seen = "no backward pass was seen"
     if coverage.backward_passes:
-        seen = f"{coverage.checked_closely} of {counted(coverage.backward_passes, 'backward pass')} checked closely"
+        seen = checked_words(coverage)
         working = sum(process.coverage.backward_passes > 0 for process in report.processes)
         seen += f", in {working} processes" if working > 1 else ""
     ending = f"; the program was ended by {_signal_name(-report.exit_status)}" if report.exit_status < 0 else ""
-    lines = [remark(f"{found or 'no findings'}; {seen}{ending}")]
+    lines = [remark(f"{found_words(report.findings)}; {seen}{ending}")]
     if any(finding.is_new is not None for finding in report.findings):
         new = [location(finding.cause) for finding in report.findings if finding.is_new]
         lines.append(remark(f"not in the baseline: {', '.join(new)}" if new else "nothing is new against the baseline"))
     if coverage.unseen:
         lines.append(remark(f"not seen: {'; '.join(coverage.unseen)}"))
     return lines
+
+
+def found_words(findings: list[Finding]) -> str:
+    totals = Counter(finding.severity for finding in findings)
+    found = ", ".join(counted(totals[kind], kind) for kind in ("error", "warning", "note") if totals[kind])
+    return found or "no findings"
+
+
+def checked_words(coverage: Coverage) -> str:
+    return f"{coverage.checked_closely} of {counted(coverage.backward_passes, 'backward pass')} checked closely"
 
 
 def remark(text: str) -> Line:

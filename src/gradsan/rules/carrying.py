@@ -59,8 +59,7 @@ def find_carried(
         holders = holders or context.names.holders(tensor, after_failure=after_failure)
     used = user.stack if user else ()
     if value is None:
-        stores = (find_store(spot, name) for name in holders for spot in frames_of(near))
-        keeper = next(filter(None, stores), None)
+        keeper = find_store(near, holders)
         return Carried(None, keeper, used, any(holders.values()), is_data=True) if keeper else None
     keeper = find_keeper(value.stack, holders)
     if keeper is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from gradsan.findings.model import Finding
 from gradsan.history.events import Backward
-from gradsan.history.tracing import ancestors, unaliased
+from gradsan.history.tracing import ancestors, depth_first, unaliased
 from gradsan.history.values import Leaf, Role, Value
 from gradsan.rules.base import Context
 from gradsan.rules.cuts import COMPARISONS, COPYING, DETACHING, cut_words, is_sample
@@ -38,12 +38,8 @@ def partial_cut(cuts: dict[Value, list[Leaf]], backward: Backward) -> tuple[int,
 
 def _smoothly_behind(roots: Iterable[Value]) -> set[Value]:
     """What reaches the roots by another way than as a mask or an index."""
-    pending, seen = list(roots), set(roots)
-    for value in pending:
-        if value.op.name not in COMPARISONS | _CHOOSING and value.leaf is None:
-            pending += [source for source in value.inputs if source not in seen]
-            seen.update(value.inputs)
-    return seen
+    rough = COMPARISONS | _CHOOSING
+    return set(depth_first(roots, lambda value: () if value.op.name in rough or value.leaf else value.inputs))
 
 
 def _rank(cut: Value, is_fed_to_layer: bool) -> int:
@@ -62,7 +58,7 @@ def _is_straight_through(cut: Value) -> bool:
     return any(isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub) for node in around)
 
 
-def batch_ignored(backward: Backward, behind: list[Value], context: Context) -> Finding | None:
+def batch_ignored(backward: Backward, behind: list[Value]) -> Finding | None:
     """A loss against labels, whose prediction is made from parameters and constants alone."""
     criterion = next((v for v in behind if v.tracked and v.op.name.endswith(_CRITERIA) and len(v.inputs) > 1), None)
     if criterion is None:

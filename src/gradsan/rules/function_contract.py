@@ -1,4 +1,5 @@
 import ast
+import math
 import re
 from collections.abc import Callable
 from types import CodeType
@@ -124,10 +125,7 @@ def _tell_returned(failure: Failure, function: Function) -> Finding:
 
 
 def _size(shape: str) -> int:
-    size = 1
-    for length in re.findall(r"\d+", shape):
-        size *= int(length)
-    return size
+    return math.prod(map(int, re.findall(r"\d+", shape)))
 
 
 def _parameter(function: Function, index: int) -> str | None:

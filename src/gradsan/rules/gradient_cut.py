@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from gradsan.findings.model import Finding, Severity
 from gradsan.history.events import Applied, Backward
 from gradsan.history.sites import Stack
-from gradsan.history.tracing import ancestors
+from gradsan.history.tracing import ancestors, depth_first
 from gradsan.history.values import Leaf, Optimizer, Role, Value
 from gradsan.rules import checkpoint_mismatch, cut_notes
 from gradsan.rules.base import Context, Rule, Tracker
@@ -114,7 +114,7 @@ class GradientCut(Tracker):
         if self._passes[backward.stack] == 2:
             if note := cut_notes.partial_cut(cuts, backward):
                 self._notes.setdefault(*note)
-            if ignored := cut_notes.batch_ignored(backward, behind, self.context):
+            if ignored := cut_notes.batch_ignored(backward, behind):
                 self._notes.setdefault(0, ignored)
 
     def _suspect(self, cut: Value, backward: Backward) -> _Suspect:
@@ -182,19 +182,12 @@ class GradientCut(Tracker):
 
 def _behind(roots: tuple[Value, ...] | list[Value], previous: int | None) -> list[Value]:
     """Like `ancestors`, but not through the making of parameters that were there before this round."""
-    found, seen = [], set()
-    pending = list(roots)[::-1]
-    while pending:
-        value = pending.pop()
-        if value in seen:
-            continue
-        seen.add(value)
-        if value.leaf is None or not value.leaf.is_parameter or (previous is not None and value.clock > previous):
-            found.append(value)
-            pending.extend(reversed(value.inputs))
-        elif not value.inputs:
-            found.append(value)
-    return found
+
+    def is_followed(value: Value) -> bool:
+        return value.leaf is None or not value.leaf.is_parameter or (previous is not None and value.clock > previous)
+
+    reached = depth_first(roots, lambda value: value.inputs if is_followed(value) else ())
+    return [value for value in reached if is_followed(value) or not value.inputs]
 
 
 def _counts(cut: Value, previous: int | None) -> bool:

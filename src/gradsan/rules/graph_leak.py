@@ -11,7 +11,7 @@ from gradsan.rules.carrying import Carried, find_carried, suggest_detaching
 from gradsan.rules.story import Story
 from gradsan.rules.words import counted, quoted
 from gradsan.source.keepers import find_store
-from gradsan.source.spots import frames_of, innermost
+from gradsan.source.spots import innermost
 
 NAME = "graph-leak"
 # How many steps' graphs must be held: to look closer, for a note, for a warning at the end, and for one at once.
@@ -149,9 +149,7 @@ def _tell(value: Value, is_chain: bool, context: Context) -> tuple[Story, str]:
     carried = find_carried(None, value, None, value.stack, context, after_failure=False)
     if not is_chain and (carried is None or not carried.keeper.is_store):
         # A hook or a library may have stored it.
-        holders = context.names.holders(value, after_failure=False)
-        stores = (find_store(spot, name) for name in holders for spot in frames_of(value.stack))
-        store = next(filter(None, stores), None)
+        store = find_store(value.stack, context.names.holders(value, after_failure=False))
         carried = Carried(value, store) if store else carried
     story = Story(NAME, "", carried.keeper.spot if carried else innermost(value.stack), None, "warning")
     if carried is None or not (is_chain or carried.keeper.is_store):

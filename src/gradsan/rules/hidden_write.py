@@ -35,7 +35,7 @@ class HiddenWrite(Tracker):
             return
         self._told.add(place)
         if event.route == "ctx":
-            story = _tell_attribute(event, self.context)
+            story = _tell_attribute(event)
         elif isinstance(culprit, Update):
             story = _tell_step(event, culprit, self.context)
         elif isinstance(culprit, Write):
@@ -117,7 +117,7 @@ def _attribute_store(event: ChangedSave) -> Spot | None:
     return None
 
 
-def _tell_attribute(event: ChangedSave, context: Context) -> Story:
+def _tell_attribute(event: ChangedSave) -> Story:
     assert event.maker is not None
     store, culprit = _attribute_store(event), event.culprit
     written = () if isinstance(culprit, tuple) else culprit.stack

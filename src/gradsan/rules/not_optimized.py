@@ -146,7 +146,7 @@ class NotOptimized(Tracker):
             return
         if is_rebuilt:
             if not group.was_used:
-                group.finding = _tell_rebuilt(group, self.context)
+                group.finding = _tell_rebuilt(group)
         elif any(before is None or before != live.fingerprint(leaf) for leaf, before in group.fingerprints.items()):
             return
         elif any(live.gradient_size(leaf) is not None or leaf.contributions or leaf.read_clock for leaf in leaves):
@@ -254,7 +254,7 @@ def _tell_unstepped(optimizer: Optimizer, leaves: list[Leaf], context: Context) 
     return story.help("call its `step()` after backward").finding
 
 
-def _tell_rebuilt(group: _Group, context: Context) -> Finding:
+def _tell_rebuilt(group: _Group) -> Finding:
     place = group.leaves[0].born
     message = "these parameters are built again in each step, so they never learn"
     story = Story(NAME, message, place, group.backward.step, "warning")

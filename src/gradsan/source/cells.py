@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from gradsan.history.sites import Stack
+from gradsan.source.bytecode import nested_code
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,9 @@ _names: set[str] = set()
 
 def add_code(code: CodeType, cell: Cell) -> None:
     _publish(cell)
-    pending = [code]
-    for each in pending:
+    for each in nested_code(code):
         _by_code[id(each)] = cell
         weakref.finalize(each, _by_code.pop, id(each), None)
-        pending += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
 
 
 def add_file(file: str, cell: Cell) -> None:

@@ -6,11 +6,11 @@ import linecache
 import os
 import time
 import tokenize
-from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from types import CodeType
 
 from gradsan.muting import muted_warnings
+from gradsan.source.bytecode import nested_code
 from gradsan.source.cells import cell_of
 
 _STARTED = time.time()
@@ -31,7 +31,8 @@ class SourceFile:
     @cached_property
     def _compiled(self) -> set[object]:
         with muted_warnings():
-            return {_signature(code) for code in _nested(compile(self.text, self.name, "exec", dont_inherit=True))}
+            module = compile(self.text, self.name, "exec", dont_inherit=True)
+        return {_signature(code) for code in nested_code(module)}
 
     def compiles_to(self, code: CodeType) -> bool:
         try:
@@ -84,13 +85,6 @@ def _parsed(name: str, text: str) -> SourceFile | None:
         return SourceFile(name, text) if text else None
     except (SyntaxError, ValueError, RecursionError):
         return None
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _signature(code: CodeType) -> object:

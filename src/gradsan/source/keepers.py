@@ -55,7 +55,13 @@ def find_keeper(made: Stack, holders: Collection[str] = ()) -> Keeper | None:
     return fallback
 
 
-def find_store(near: Spot, holder: str) -> Keeper | None:
+def find_store(near: Stack, holders: Collection[str]) -> Keeper | None:
+    """The first store under one of the names `holders`, in the files on a stack."""
+    stores = (_store_in_file(spot, name) for name in holders for spot in frames_of(near))
+    return next(filter(None, stores), None)
+
+
+def _store_in_file(near: Spot, holder: str) -> Keeper | None:
     """The statement in a file that stores something with a graph under the name `holder`."""
     for node in ast.walk(near.file.tree) if near.file else ():
         move = transfer(node) if isinstance(node, ast.stmt) and not isinstance(node, ast.For) else None

@@ -76,9 +76,9 @@ def remove_cut(request: Request) -> list[Splice]:
     tree, statement = request.tree, request.tree.statement(request.node)
     if isinstance(statement, cst.Assign | cst.AugAssign):
         target = statement.target if isinstance(statement, cst.AugAssign) else statement.targets[0].target
-        is_write = isinstance(target, cst.Subscript) and any(map(_is_data, tree.within(target, cst.Attribute)))
-        if is_write and (request.node in (statement, target) or _is_data(request.node)):
-            found = filter(_is_data, tree.within(statement, cst.Attribute))
+        is_write = isinstance(target, cst.Subscript) and any(map(ex.is_data, tree.within(target, cst.Attribute)))
+        if is_write and (request.node in (statement, target) or ex.is_data(request.node)):
+            found = filter(ex.is_data, tree.within(statement, cst.Attribute))
             return [Splice(tree.end(each.value), tree.end(each.attr), "") for each in found]
     node = request.expression
     require(not names.is_target(tree, node), "assigning to .data is not a cut")
@@ -131,13 +131,9 @@ def _argument(tree: Tree, call: cst.Call, name: str) -> cst.Arg | None:
     return ex.keyword(call, name)
 
 
-def _is_data(node: cst.CSTNode) -> bool:
-    return isinstance(node, cst.Attribute) and node.attr.value == "data" and not ex.is_name(node.value, "self")
-
-
 def _uncut(tree: Tree, node: cst.BaseExpression) -> Splice:
     """Replace a cut by the tensor that goes into it."""
-    if isinstance(node, cst.Attribute) and _is_data(node):
+    if isinstance(node, cst.Attribute) and ex.is_data(node):
         return Splice(tree.end(node.value), tree.end(node.attr), "")
     call = expect(node, cst.Call)
     if (owner := ex.receiver(tree, call)) is not None:
@@ -149,7 +145,7 @@ def _uncut(tree: Tree, node: cst.BaseExpression) -> Splice:
     require(not ex.is_constant(value) and not isinstance(value, cst.BaseList | cst.Tuple), "not a tensor")
     require(not ex.keyword(call, "dtype") and not ex.keyword(call, "device"), "it also converts")
     # `Variable(t.data)` cuts twice.
-    if _is_data(value):
+    if ex.is_data(value):
         value = expect(value, cst.Attribute).value
     elif ex.called(value) in _CUTTING_METHODS:
         value = ex.receiver(tree, value) or value

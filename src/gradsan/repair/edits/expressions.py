@@ -82,6 +82,11 @@ def is_name(node: cst.CSTNode | None, *names: str) -> bool:
     return isinstance(node, cst.Name) and node.value in names
 
 
+def is_data(node: cst.CSTNode) -> bool:
+    """Whether it is a tensor's `.data`. But `self.data` is the tensor itself."""
+    return isinstance(node, cst.Attribute) and node.attr.value == "data" and not is_name(node.value, "self")
+
+
 def is_atom(node: cst.BaseExpression) -> bool:
     """Whether the expression binds tighter than any operator."""
     return bool(node.lpar) or isinstance(node, (*_PRIMARIES, cst.BaseNumber, cst.BaseList))

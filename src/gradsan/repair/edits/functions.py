@@ -50,9 +50,7 @@ def save_for_backward(request: Request) -> list[Splice]:
         if loads:
             require(len(loads) == 1 and loads[0].value is uses[0], "read before it is loaded")
             return [*splices, tree.replace(loads[0], unpack)]
-        first = next(each for each in expect(backward.body, cst.IndentedBlock).body if not names.is_docstring(each))
-        start = layout.extent(tree, first)[0]
-        return [Splice(start, start, f"{layout.margin(tree, first)}{unpack}\n"), *splices]
+        return [_at_top(tree, backward, unpack), *splices]
     require(len(saves) == 1, "several calls of save_for_backward")
     block = layout.siblings(tree, line)
     require(layout.whole(tree, saves[0]) in block, "saving is conditional")
@@ -93,10 +91,17 @@ def reshape_gradient(request: Request) -> list[Splice]:
         if always and _bindings(tree, backward, name) == 1:
             return ex.append(tree, value, f".{how}({name}.shape)")
     require(not _methods(tree, value, "setup_context"), "forward has no ctx")
-    first = next(each for each in expect(forward.body, cst.IndentedBlock).body if not names.is_docstring(each))
-    start, store = layout.extent(tree, first)[0], f"{_context(forward)}.{like}_shape = {like}.shape"
-    stores = [] if store in tree.code(forward) else [Splice(start, start, f"{layout.margin(tree, first)}{store}\n")]
+    store = f"{_context(forward)}.{like}_shape = {like}.shape"
+    insertion = _at_top(tree, forward, store)
+    stores = [] if store in tree.code(forward) else [insertion]
     return stores + ex.append(tree, value, f".{how}({_context(backward)}.{like}_shape)")
+
+
+def _at_top(tree: Tree, method: cst.FunctionDef, line: str) -> Splice:
+    """A new first statement, below the docstring."""
+    first = next(each for each in expect(method.body, cst.IndentedBlock).body if not names.is_docstring(each))
+    start = layout.extent(tree, first)[0]
+    return Splice(start, start, f"{layout.margin(tree, first)}{line}\n")
 
 
 def _methods(tree: Tree, node: cst.CSTNode, name: str) -> list[cst.FunctionDef]:

@@ -129,9 +129,8 @@ def _inplace_flag(call: cst.Call) -> cst.Arg | None:
 
 
 def _without_data(node: cst.BaseExpression) -> cst.BaseExpression:
-    """`x` for `x.data`. But `self.data` is the tensor itself."""
-    is_data = isinstance(node, cst.Attribute) and node.attr.value == "data" and not ex.is_name(node.value, "self")
-    return expect(node, cst.Attribute).value if is_data else node
+    """`x` for `x.data`."""
+    return expect(node, cst.Attribute).value if ex.is_data(node) else node
 
 
 def _expand(tree: Tree, write: cst.AugAssign) -> list[Splice]:

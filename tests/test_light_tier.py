@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from forked import marked_lines, run_command, run_file, write_program
 
-from gradsan.schedule import FIRST_STEPS, PERIOD, WINDOW, Schedule
+from gradsan.session.schedule import FIRST_STEPS, PERIOD, WINDOW, Schedule
 from gradsan.settings import Settings
 
 CASES = Path(__file__).parent / "cases"

@@ -16,7 +16,7 @@ owner, _, name = {api!r}.rpartition(".")
 owner = pkgutil.resolve_name(owner)
 kept = getattr(owner, name)
 delattr(owner, name)
-import gradsan.watcher
+import gradsan.session.watcher
 with gradsan.watch():
     pass
 """

@@ -3,7 +3,7 @@
 import torch
 
 import gradsan
-from gradsan.watcher import active_monitor
+from gradsan.session.watcher import active_monitor
 
 
 def sources_of(tensor):

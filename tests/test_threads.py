@@ -184,7 +184,7 @@ def test_checking_a_function_hides_no_pass_of_another_thread(tmp_path):
     outcome = run(
         tmp_path,
         """
-from gradsan.probe import function_checks
+from gradsan.probe.sensors import function_checks
 
 class Double(torch.autograd.Function):
     @staticmethod
@@ -236,7 +236,7 @@ def test_errors_in_two_threads_at_once_are_each_explained_once(tmp_path):
         tmp_path,
         """
 from concurrent.futures import ThreadPoolExecutor
-from gradsan.probe.failures import Failures
+from gradsan.probe.record.failures import Failures
 
 # Both errors pass the innermost hook before either reaches the next.
 together, in_backward = threading.Barrier(2, timeout=60), Failures.in_backward

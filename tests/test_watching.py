@@ -197,7 +197,7 @@ def test_include_counts_a_package_as_the_users(tmp_path):
 def test_a_fault_of_ours_is_said_once_and_the_program_goes_on(tmp_path):
     program = """
         import os; del os.environ["GRADSAN_STRICT"]
-        from gradsan.probe.calls import Calls
+        from gradsan.probe.record.calls import Calls
         Calls.after = lambda *args: 1 / 0
         for _ in range(2):
             print((torch.ones(1, requires_grad=True) * 2).sum().backward())

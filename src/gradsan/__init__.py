@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from gradsan.api import Watch
-    from gradsan.ask.check import CheckResult
+    from gradsan.ask.check_result import CheckResult
     from gradsan.ask.graph import Graph
     from gradsan.ask.why import Answer
 

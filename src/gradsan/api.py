@@ -8,9 +8,9 @@ from types import TracebackType
 
 from gradsan.config import load_config
 from gradsan.findings.model import Coverage, Finding
-from gradsan.monitor import Monitor
+from gradsan.session.monitor import Monitor
+from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
-from gradsan.watcher import Watcher
 
 _CONFIRM = "to confirm what is inferred, set `every-step = true` under `[tool.gradsan]` in pyproject.toml"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.findings.report import FailOn
 from gradsan.settings import Settings
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from gradsan.common.errors import InputError
 from gradsan.config import Config, load_config
-from gradsan.errors import InputError
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

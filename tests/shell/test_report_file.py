@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.findings.storage import read_report, write_report
 
 

@@ -20,7 +20,7 @@ PRELUDE = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n
 RANKS_PATH = str(Path(__file__).parent / "ranks")
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "numpy", "gradsan.watcher", "gradsan.repair.edits", __name__]
+    ["torch", "torch._dynamo", "numpy", "gradsan.session.watcher", "gradsan.repair.edits", __name__]
 )
 
 
@@ -58,9 +58,9 @@ class _Sink:
 def _child(path, settings, folder, pipe, alternating):
     import atexit
 
-    from gradsan import schedule
     from gradsan.repair.suggest import fill_changes
-    from gradsan.watcher import Watcher
+    from gradsan.session import schedule
+    from gradsan.session.watcher import Watcher
 
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), descriptor)

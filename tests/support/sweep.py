@@ -11,8 +11,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
+from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
-from gradsan.watcher import Watcher
 
 SAMPLES_EACH = 3
 

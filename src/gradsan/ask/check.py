@@ -15,7 +15,7 @@ from gradsan.numerics.directions import noise_like
 from gradsan.numerics.isolation import random_state_kept
 from gradsan.numerics.strict import Pardon, Standard, judge
 from gradsan.numerics.subject import CannotRun, Gradients, Subject
-from gradsan.rules.wrong_backward import describe
+from gradsan.rules.silent.wrong_backward import describe
 
 __all__ = ["CheckResult", "Problem", "check"]
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from gradsan.watcher import active_monitor
+from gradsan.session.watcher import active_monitor
 
 
 @contextmanager

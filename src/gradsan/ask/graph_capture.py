@@ -6,14 +6,14 @@ from gradsan.findings.graph import GraphData, GraphNode
 from gradsan.history.failures import Node
 from gradsan.history.log import History
 from gradsan.probe import private
-from gradsan.probe.names import Names
-from gradsan.probe.snapshots import leaf_for, snapshot
-from gradsan.probe.stacks import Stacks
-from gradsan.probe.tensors import Tensors, describe
-from gradsan.probe.walk import DEEPEST, Walk, walk_graph
+from gradsan.probe.graph.snapshots import leaf_for, snapshot
+from gradsan.probe.graph.walk import DEEPEST, Walk, walk_graph
+from gradsan.probe.state.names import Names
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import Tensors, describe
+from gradsan.session.watcher import active_monitor
 from gradsan.sketch.calls import CUT, behind, sketch_calls
 from gradsan.sketch.nodes import FREED, overwritten, sketch_nodes
-from gradsan.watcher import active_monitor
 
 _NO_WATCH = "a watch (`gradsan.watch()` around the forward pass) would add source lines, overwritten tensors and cuts"
 _UNRECORDED = "some nodes have no source line: they were made before the watch, or in a step that it watched lightly"

@@ -9,17 +9,17 @@ from gradsan.findings.model import Event, Finding
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import UNSEEN, Value
-from gradsan.monitor import Monitor
 from gradsan.probe import private
-from gradsan.probe.formulas import name_of
-from gradsan.probe.tensors import describe
-from gradsan.probe.walk import DEEPEST, Walk, walk_graph
+from gradsan.probe.graph.nodes import name_of
+from gradsan.probe.graph.walk import DEEPEST, Walk, walk_graph
+from gradsan.probe.state.tensors import describe
 from gradsan.render.excerpt import location, story
 from gradsan.render.text import Line, plain
-from gradsan.rules.cuts import cut_words, escapes_into, switch_of
-from gradsan.rules.words import counted, node_words, op_words, quoted
-from gradsan.source.spots import Spot, innermost
-from gradsan.watcher import active_monitor
+from gradsan.rules.shared.cuts import cut_words, escapes_into, switch_of
+from gradsan.rules.shared.words import counted, node_words, op_words, quoted
+from gradsan.session.monitor import Monitor
+from gradsan.session.watcher import active_monitor
+from gradsan.source.syntax import Syntax, innermost
 
 _FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn"})
 _MOST_SHOWN = 12
@@ -55,7 +55,7 @@ class _Question:
         self._base = private.base_of(tensor)
         self._root, self._value = self._known(loss), self._known(tensor)
         self._name = self._name_of(tensor) or "the tensor"
-        self._events: list[tuple[Spot, str]] = []
+        self._events: list[tuple[Syntax, str]] = []
         self._notes: list[str] = []
 
     def _known(self, tensor: torch.Tensor) -> Value | None:
@@ -110,10 +110,10 @@ class _Question:
         if None in calls or not calls:
             names = _shortened([node_words(node.name()) for node in path], "...")
             self._notes.insert(0, f"from the loss back: {', '.join(names) or 'it is the loss itself'}")
-        by_place: dict[Spot, list[str]] = {}
+        by_place: dict[Syntax, list[str]] = {}
         for call in filter(None, calls):
             by_place.setdefault(innermost(call.stack), []).append(op_words(call.op.name))
-        events = [(spot, ", ".join(_shortened(names, "..."))) for spot, names in by_place.items()]
+        events = [(syntax, ", ".join(_shortened(names, "..."))) for syntax, names in by_place.items()]
         self._events += _shortened(events)
         if len(events) > _MOST_SHOWN:
             self._notes.append(f"{counted(len(events) - _MOST_SHOWN, 'place')} in the middle of the path left out")
@@ -189,7 +189,7 @@ class _Question:
     def _lines(self, headline: str) -> list[Line]:
         lines: list[Line] = [[(headline, "")]]
         if self._events:
-            events = [Event(spot.place, label) for spot, label in self._events]
+            events = [Event(syntax.place, label) for syntax, label in self._events]
             margin = max(2, *(len(str(event.place.end_line or event.place.line)) for event in events))
             bar: Line = [(" " * margin + " |", "")]
             told = story(Finding("", "note", "", events[0].place, events), margin)

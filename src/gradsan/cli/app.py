@@ -12,7 +12,7 @@ from gradsan.cli.fix import fix
 from gradsan.cli.output import Output
 from gradsan.cli.report import report
 from gradsan.cli.run import run
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.launch.signals import exit_like
 from gradsan.render.terminal import remark
 

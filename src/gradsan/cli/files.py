@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.findings.baseline import compare_with_baseline
 from gradsan.findings.report import Report
 from gradsan.findings.storage import check_writable, read_report, write_report, write_text

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 
 
 class ProgramCommand(click.Command):

@@ -9,7 +9,7 @@ from gradsan.cli import files, options
 from gradsan.cli.live import LiveDisplay
 from gradsan.cli.output import Output
 from gradsan.cli.program import ProgramCommand
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.launch.supervisor import supervise
 from gradsan.render.terminal import remark
 

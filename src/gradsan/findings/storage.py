@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.findings.report import FORMAT, Report
 
 

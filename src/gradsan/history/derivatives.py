@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan.history.failures import Function
-from gradsan.history.sites import Site, Stack
+from gradsan.history.stacks import Stack, StackEntry
 
 MistakeKind = Literal[
     "sign",
@@ -57,5 +57,5 @@ class FunctionChecked:
     input_names: tuple[str, ...]
     applied_at: Stack
     # The `return` that backward left by.
-    returned_at: Site | None
+    returned_at: StackEntry | None
     step: int | None

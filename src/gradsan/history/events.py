@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsan.history.sites import Site, Stack
+from gradsan.history.stacks import Stack, StackEntry
 from gradsan.history.values import Leaf, Optimizer, Value
 
 
@@ -15,7 +15,7 @@ class Write:
     op: str
     stack: Stack
     # The instruction itself, which may lie in a library.
-    site: Site | None
+    caller: StackEntry | None
     storage: int
     # The tensor's version before the write.
     version: int
@@ -75,7 +75,7 @@ class Applied:
 
     leaves: list[Leaf]
     # For a hand-written update, its instruction.
-    by: Optimizer | Site | None
+    by: Optimizer | StackEntry | None
     stack: Stack
     sequence: int
     clock: int

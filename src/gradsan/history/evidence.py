@@ -5,7 +5,7 @@ from typing import Literal
 
 from gradsan.history.events import Backward, Update, Write
 from gradsan.history.failures import Function
-from gradsan.history.sites import Stack
+from gradsan.history.stacks import Stack
 from gradsan.history.values import Leaf, Value
 
 

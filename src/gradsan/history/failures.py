@@ -5,7 +5,7 @@ from types import CodeType
 
 from gradsan.findings.graph import Saved
 from gradsan.history.events import Backward, Write
-from gradsan.history.sites import Stack
+from gradsan.history.stacks import Stack
 from gradsan.history.values import Leaf, Value
 
 # Stands for PyTorch's message where it gives none.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from gradsan.history.sites import Stack
+from gradsan.history.stacks import Stack
 
 if TYPE_CHECKING:
     from gradsan.history.events import Applied, Backward

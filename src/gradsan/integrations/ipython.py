@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import gradsan
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.findings.model import Finding
 from gradsan.integrations.ipython_cells import follow_cells
 from gradsan.render.terminal import checked_words, finding_text, found_words

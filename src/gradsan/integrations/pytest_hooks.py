@@ -8,8 +8,8 @@ import pytest
 
 # Before the tests are collected: a file that changes after this import is not quoted.
 import gradsan.source.files  # noqa: F401
+from gradsan.common.errors import InputError
 from gradsan.config import check_rules, load_config
-from gradsan.errors import InputError
 from gradsan.render.terminal import finding_text
 from gradsan.settings import Settings
 

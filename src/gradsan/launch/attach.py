@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradsan.launch.sink import SpoolSink
+from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
-from gradsan.watcher import Watcher
 
 
 def attach(environment: Mapping[str, str]) -> None:
@@ -16,7 +16,7 @@ def attach(environment: Mapping[str, str]) -> None:
             fields[name] = tuple(value)
     settings, sink = Settings(**fields), SpoolSink(environment["GRADSAN_SPOOL"])
     if "GRADSAN_TRIAL" in environment:
-        from gradsan.trial import TrialWatcher
+        from gradsan.launch.rerun.watcher import TrialWatcher
 
         TrialWatcher(settings, sink, environment).start(whole_process=True)
     else:

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from gradsan.errors import InputError
+from gradsan.common.errors import InputError
 from gradsan.findings.merge import merge_coverage
 from gradsan.findings.model import Finding
 from gradsan.findings.report import Report

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradsan.muting import muted_warnings
+from gradsan.common.muting import muted_warnings
 
 
 class _Muted:

@@ -11,32 +11,32 @@ from gradsan.history.events import Applied, Backward, Update
 from gradsan.history.failures import Failure
 from gradsan.history.log import History
 from gradsan.probe import private
-from gradsan.probe.attributes import Attributes
-from gradsan.probe.births import Births
-from gradsan.probe.calls import Calls
-from gradsan.probe.checkpoints import Checkpoints
-from gradsan.probe.engine import Engine
-from gradsan.probe.failures import Failures
-from gradsan.probe.finiteness import Finiteness
-from gradsan.probe.functions import Functions
-from gradsan.probe.gradients import Gradients
+from gradsan.probe.graph.templates import Templates
+from gradsan.probe.hooks.constructors import Births
+from gradsan.probe.hooks.engine import Engine
+from gradsan.probe.hooks.functions import Functions
+from gradsan.probe.hooks.light import Light
+from gradsan.probe.hooks.mode import Mode
+from gradsan.probe.hooks.mode_scope import Transparency
+from gradsan.probe.hooks.optimizers import Optimizers
+from gradsan.probe.hooks.saved_tensor_hooks import Packing
 from gradsan.probe.lacks import announce
-from gradsan.probe.light import Light
-from gradsan.probe.marks import inherit_marks
-from gradsan.probe.mode import Mode
-from gradsan.probe.names import Names
-from gradsan.probe.optimizers import Optimizers
-from gradsan.probe.overwrites import Overwrites
-from gradsan.probe.packing import Packing
-from gradsan.probe.patches import Patches
-from gradsan.probe.properties import Properties
-from gradsan.probe.replicas import Replicas
-from gradsan.probe.stacks import Stacks
-from gradsan.probe.templates import Templates
-from gradsan.probe.tensors import Tensors
-from gradsan.probe.threads import Threads
-from gradsan.probe.transparency import Transparency
-from gradsan.probe.writes import Writes
+from gradsan.probe.python.patches import Patches
+from gradsan.probe.record.calls import Calls
+from gradsan.probe.record.failures import Failures
+from gradsan.probe.record.marks import inherit_marks
+from gradsan.probe.record.properties import Properties
+from gradsan.probe.record.writes import Writes
+from gradsan.probe.sensors.checkpoints import Checkpoints
+from gradsan.probe.sensors.ctx_attributes import Attributes
+from gradsan.probe.sensors.ddp import Replicas
+from gradsan.probe.sensors.gradients import Gradients
+from gradsan.probe.sensors.nonfinite import Finiteness
+from gradsan.probe.sensors.overwrites import Overwrites
+from gradsan.probe.state.names import Names
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import Tensors
+from gradsan.probe.state.threads import Threads
 from gradsan.settings import Settings
 
 T = TypeVar("T")
@@ -208,8 +208,8 @@ class Probe:
     def relayed_from(self, frame: FrameType | None, function: Callable[..., T], args: Any, kwargs: Any) -> T:
         if frame is None:
             return function(*args, **kwargs)
-        site = self.stacks.site(frame)
-        result: T = (site.relay or self.stacks.relay_for(site, frame))(function, args, kwargs)
+        entry = self.stacks.entry(frame)
+        result: T = (entry.relay or self.stacks.relay_for(entry, frame))(function, args, kwargs)
         return result
 
     def observe_all(self, events: Iterable[object]) -> None:

@@ -2,10 +2,10 @@
 
 import re
 
+from gradsan.common.units import size_words
 from gradsan.findings.graph import GraphData, GraphNode, Saved
 from gradsan.render.folding import Group
 from gradsan.render.text import harmless
-from gradsan.units import size_words
 
 
 def saved_words(saved: Saved) -> str:

@@ -5,30 +5,32 @@ from collections.abc import Callable
 
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
-from gradsan.rules import (
+from gradsan.rules.base import Context, Rule
+from gradsan.rules.raised import (
     checkpoint_mismatch,
     ddp_mismatch,
     function_contract,
-    gradient_cut,
     graph_freed,
-    graph_leak,
-    hidden_write,
     inference_tensor,
     leaf_modified,
     no_graph,
     non_leaf,
-    nonfinite_gradient,
-    not_optimized,
     saved_tensor_modified,
-    stale_gradient,
-    stale_value,
     unexplained,
     unused_input,
     view_modified,
+)
+from gradsan.rules.shared.graphs import around_failure
+from gradsan.rules.silent import (
+    gradient_cut,
+    graph_leak,
+    hidden_write,
+    nonfinite_gradient,
+    not_optimized,
+    stale_gradient,
+    stale_value,
     wrong_backward,
 )
-from gradsan.rules.base import Context, Rule
-from gradsan.rules.graphs import around_failure
 
 _ALL = (
     saved_tensor_modified.RULE,

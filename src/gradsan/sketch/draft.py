@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gradsan.findings.graph import Edge, GraphData, GraphNode, SourceLine
-from gradsan.history.sites import Site, Stack
+from gradsan.history.stacks import Stack, StackEntry
 from gradsan.history.values import Leaf
 from gradsan.sketch.modules import Use, modules_of
-from gradsan.source.spots import innermost, spot_of
+from gradsan.source.syntax import innermost, syntax_of
 
 LeafNames = Callable[[Iterable[Leaf]], dict[Leaf, str]]
 
@@ -46,23 +46,23 @@ def finish(drafts: list[Draft], name_leaves: LeafNames, *, most: int | None = No
             else:
                 (source if source in index else draft).node.omitted += 1
     lines: dict[SourceLine, int] = {}
-    by_site: dict[Site, int] = {}
+    by_entry: dict[StackEntry, int] = {}
     for draft in index:
         if draft.leaf is not None:
             leaf = draft.leaf
             name = names.get(leaf) or (None if leaf.is_parameter else innermost(leaf.born).assigned_name())
             draft.node.name = name or ("parameter" if leaf.is_parameter else "leaf")
             draft.node.kind, draft.node.description = "leaf", leaf.description
-        for site in draft.stack[:1]:
-            if site not in by_site:
-                by_site[site] = lines.setdefault(_line_of(site), len(lines))
-            draft.node.line = by_site[site]
+        for entry in draft.stack[:1]:
+            if entry not in by_entry:
+                by_entry[entry] = lines.setdefault(_line_of(entry), len(lines))
+            draft.node.line = by_entry[entry]
     graph.lines = list(lines)
     return graph
 
 
-def _line_of(site: Site) -> SourceLine:
-    place = spot_of(site).place
+def _line_of(entry: StackEntry) -> SourceLine:
+    place = syntax_of(entry).place
     text = place.source[0][:_LONGEST_LINE] if place.source else ""
     end = place.end_column if place.end_line == place.line else None
     return SourceLine(place.file, place.line, place.function, text, place.column, end, place.inferred)

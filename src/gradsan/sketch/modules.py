@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from gradsan.history.sites import Site, Stack
+from gradsan.history.stacks import Stack, StackEntry
 
 Path = tuple[str, ...]
 
@@ -51,26 +51,30 @@ def _in_block(between: Path, earlier: Path) -> Path:
     return (*between, rest[0]) if between and len(rest) > 1 and rest[0].isdecimal() else between
 
 
-def _is_method(site: Site) -> bool:
-    return site.code.co_varnames[:1] == ("self",)
+def _is_method(entry: StackEntry) -> bool:
+    return entry.code.co_varnames[:1] == ("self",)
 
 
 def _by_frame(stack: Stack, earlier: Use | None, later: Use | None, between: Path) -> Path:
     """The module whose method is running, if a neighbour ran inside the same call of it."""
-    for at, site in enumerate(stack):
+    for at, entry in enumerate(stack):
         for side, sign in ((earlier, 1), (later, -1)):
             for theirs, outer, module in _owners(side) if side else ():
                 # An earlier operation further down the method belongs to an earlier call.
-                if theirs.code is site.code and outer == stack[at + 1 :] and sign * (site.offset - theirs.offset) >= 0:
+                if (
+                    theirs.code is entry.code
+                    and outer == stack[at + 1 :]
+                    and sign * (entry.offset - theirs.offset) >= 0
+                ):
                     return module
     return between if any(map(_is_method, stack)) else ()
 
 
-def _owners(use: Use) -> Iterator[tuple[Site, Stack, Path]]:
+def _owners(use: Use) -> Iterator[tuple[StackEntry, Stack, Path]]:
     """Each method on the way to a parameter, its callers and its `self`, going by the attributes that it names."""
     path, start = use.parameters[0], 1
-    for at, site in reversed(list(enumerate(use.stack))):
-        named = next((part for part in range(start, len(path)) if path[part] in site.code.co_names), None)
-        if named is not None and _is_method(site):
-            yield site, use.stack[at + 1 :], path[:named]
+    for at, entry in reversed(list(enumerate(use.stack))):
+        named = next((part for part in range(start, len(path)) if path[part] in entry.code.co_names), None)
+        if named is not None and _is_method(entry):
+            yield entry, use.stack[at + 1 :], path[:named]
             start = named + 1

@@ -3,25 +3,25 @@
 import ast
 from collections.abc import Iterator
 
-from gradsan.history.sites import Stack
+from gradsan.history.stacks import Stack
 from gradsan.source.flow import own_nodes, reached_names, target_names
-from gradsan.source.spots import Spot, called_name, frames_of
+from gradsan.source.syntax import Syntax, called_name, frames_of
 
 _WRITING_METHODS = {"fill", "sort", "partition", "put", "itemset"}
 _WRITING_FUNCTIONS = {"copyto", "shuffle", "fill_diagonal", "putmask", "place", "put", "put_along_axis", "readinto"}
 
 
-def find_array_write(shared: Stack) -> Spot | None:
+def find_array_write(shared: Stack) -> Syntax | None:
     """The one statement that writes to the array which is shared at `shared`. None if there are none or several."""
-    spot = next(iter(frames_of(shared)), None)
-    if spot is None or spot.file is None or spot.scope is None or not isinstance(spot.node, ast.Call):
+    syntax = next(iter(frames_of(shared)), None)
+    if syntax is None or syntax.file is None or syntax.scope is None or not isinstance(syntax.node, ast.Call):
         return None
-    is_wrapped = called_name(spot.node) in {"from_numpy", "as_tensor", "asarray", "frombuffer"}
-    is_wrapped &= not ast.unparse(spot.node.func).startswith(("np.", "numpy."))
-    names = set(target_names(spot.node.args[:1])) if is_wrapped else reached_names(spot)
-    nodes = ast.walk(spot.file.tree) if any("." in name for name in names) else own_nodes(spot.scope)
+    is_wrapped = called_name(syntax.node) in {"from_numpy", "as_tensor", "asarray", "frombuffer"}
+    is_wrapped &= not ast.unparse(syntax.node.func).startswith(("np.", "numpy."))
+    names = set(target_names(syntax.node.args[:1])) if is_wrapped else reached_names(syntax)
+    nodes = ast.walk(syntax.file.tree) if any("." in name for name in names) else own_nodes(syntax.scope)
     writes = [node for node in nodes if isinstance(node, ast.stmt | ast.expr) and names & set(_written(node))]
-    return spot.at(writes[0]).inferred() if len(writes) == 1 else None
+    return syntax.at(writes[0]).inferred() if len(writes) == 1 else None
 
 
 def _written(node: ast.AST) -> Iterator[str]:

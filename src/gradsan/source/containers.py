@@ -3,12 +3,12 @@
 import ast
 
 from gradsan.source.flow import own_nodes, reached_names, target_names, transfer
-from gradsan.source.spots import Spot
+from gradsan.source.syntax import Syntax
 
 _LITERALS = ast.List | ast.ListComp | ast.Dict | ast.DictComp
 
 
-def plain_container(built: Spot) -> Spot | None:
+def plain_container(built: Syntax) -> Syntax | None:
     """The literal in `self.name = [...]` that holds what is built at `built`, or that it is added to."""
     if built.scope is None or built.statement is None:
         return None

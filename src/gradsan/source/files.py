@@ -9,7 +9,7 @@ import tokenize
 from functools import cached_property, lru_cache
 from types import CodeType
 
-from gradsan.muting import muted_warnings
+from gradsan.common.muting import muted_warnings
 from gradsan.source.bytecode import nested_code
 from gradsan.source.cells import cell_of
 

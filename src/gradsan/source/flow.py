@@ -4,8 +4,8 @@ import ast
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
-from gradsan.history.sites import Stack
-from gradsan.source.spots import Spot, called_name, frames_of
+from gradsan.history.stacks import Stack
+from gradsan.source.syntax import Syntax, called_name, frames_of
 
 _STORING_METHODS = {"append", "extend", "add", "insert", "appendleft", "update", "setdefault", "put", "push"}
 _GRAPH_DROPPERS = {"detach", "item", "data", "tolist", "numpy", "size", "shape", "argmax"}
@@ -68,24 +68,24 @@ def graph_names(node: ast.AST) -> set[str]:
     return own.union(*map(graph_names, ast.iter_child_nodes(node)))
 
 
-def reached_names(spot: Spot, carried: Collection[str] = ()) -> set[str]:
-    """The names in the spot's function that may be computed from it, or from the `carried` names."""
-    moves = [move for node in own_nodes(spot.scope or ast.Pass()) if (move := transfer(node))]
+def reached_names(syntax: Syntax, carried: Collection[str] = ()) -> set[str]:
+    """The names in the node's function that may be computed from it, or from the `carried` names."""
+    moves = [move for node in own_nodes(syntax.scope or ast.Pass()) if (move := transfer(node))]
     reached, before = set(carried), -1
     while len(reached) > before:
         before = len(reached)
         for targets, values in moves:
-            if any(contains(value, spot.node) or names_in(value) & reached for value in values):
+            if any(contains(value, syntax.node) or names_in(value) & reached for value in values):
                 reached.update(target_names(targets))
     return reached
 
 
-def is_returned(spot: Spot, names: Collection[str]) -> bool:
-    exits = (node for node in own_nodes(spot.scope or ast.Pass()) if isinstance(node, ast.Return | ast.Yield))
-    return any(contains(node, spot.node) or not names_in(node).isdisjoint(names) for node in exits)
+def is_returned(syntax: Syntax, names: Collection[str]) -> bool:
+    exits = (node for node in own_nodes(syntax.scope or ast.Pass()) if isinstance(node, ast.Return | ast.Yield))
+    return any(contains(node, syntax.node) or not names_in(node).isdisjoint(names) for node in exits)
 
 
-def split_at_common_function(first: Stack, second: Stack) -> tuple[list[Spot], list[Spot]]:
+def split_at_common_function(first: Stack, second: Stack) -> tuple[list[Syntax], list[Syntax]]:
     """Both stacks from their innermost frame out to the function in which they part."""
     ours, theirs = frames_of(first), frames_of(second)
     while (
@@ -103,26 +103,26 @@ def flows(source: Stack, sink: Stack) -> bool:
     if not ours or not theirs or theirs[-1].node is None:
         return False
     attributes: set[str] = set()
-    for spot in ours[:-1]:
-        reached = reached_names(spot)
+    for syntax in ours[:-1]:
+        reached = reached_names(syntax)
         attributes |= {name for name in reached if name.startswith("self.")}
-        if not is_returned(spot, reached):
-            return any(spot.node is not None and names_in(spot.node) & attributes for spot in theirs)
+        if not is_returned(syntax, reached):
+            return any(syntax.node is not None and names_in(syntax.node) & attributes for syntax in theirs)
     start, end = ours[-1], theirs[-1]
     if start.scope is not end.scope or end.node is None:
         return False
     return contains(end.node, start.node) or bool(names_in(end.node) & reached_names(start))
 
 
-def grad_switch_around(stack: Stack, switches: Collection[str]) -> tuple[Spot, Spot] | None:
-    """The innermost `with` item or decorator that calls one of `switches`, and the spot that it covers."""
-    for spot in frames_of(stack):
-        for node in spot.outwards():
+def grad_switch_around(stack: Stack, switches: Collection[str]) -> tuple[Syntax, Syntax] | None:
+    """The innermost `with` item or decorator that calls one of `switches`, and the node that it covers."""
+    for syntax in frames_of(stack):
+        for node in syntax.outwards():
             calls = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
             calls = node.decorator_list if isinstance(node, ast.FunctionDef) else calls
             for call in calls:
                 if called_name(call) in switches:
-                    return spot.at(call), spot
+                    return syntax.at(call), syntax
             if isinstance(node, ast.FunctionDef):
                 break
     return None

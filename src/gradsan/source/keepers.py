@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from gradsan.history.sites import Stack
+from gradsan.history.stacks import Stack
 from gradsan.source.flow import (
     contains,
     graph_names,
@@ -13,12 +13,12 @@ from gradsan.source.flow import (
     target_names,
     transfer,
 )
-from gradsan.source.spots import Spot, called_name, frames_of
+from gradsan.source.syntax import Syntax, called_name, frames_of
 
 
 @dataclass(frozen=True)
 class Keeper:
-    spot: Spot
+    syntax: Syntax
     # What it is kept in: `self.state`, `history`, `hidden`.
     name: str | None
     # The variable that is stored, if the statement stores one.
@@ -26,7 +26,7 @@ class Keeper:
     # False if the statement only binds a variable.
     is_store: bool = False
     # The decorator that keeps the results of its function.
-    cache: Spot | None = None
+    cache: Syntax | None = None
 
 
 def find_keeper(made: Stack, holders: Collection[str] = ()) -> Keeper | None:
@@ -35,33 +35,33 @@ def find_keeper(made: Stack, holders: Collection[str] = ()) -> Keeper | None:
     `holders` are the names known to hold it, which decide between several stores.
     """
     fallback = None
-    for spot in frames_of(made):
-        move = transfer(spot.statement) if spot.statement else None
+    for syntax in frames_of(made):
+        move = transfer(syntax.statement) if syntax.statement else None
         names = target_names(move[0]) if move else []
-        stores = list(_stores(spot, names))
+        stores = list(_stores(syntax, names))
         store = next((keeper for keeper in stores if _last_part(keeper.name) in holders), None)
         if store is None and stores and not any(name in holders for name in names):
             store = stores[0]
-        store = store or next((keeper for keeper in _carriers(spot, names) if keeper.name in holders), None)
+        store = store or next((keeper for keeper in _carriers(syntax, names) if keeper.name in holders), None)
         if store is not None:
             return store
         held = next((name for name in reversed(names) if name in holders), names[-1] if names else None)
-        fallback = Keeper(spot.whole_statement(), held)
-        for decorator in getattr(spot.scope, "decorator_list", ()):
+        fallback = Keeper(syntax.whole_statement(), held)
+        for decorator in getattr(syntax.scope, "decorator_list", ()):
             if "cache" in called_name(decorator):
-                return Keeper(spot.whole_statement(), f"{spot.place.function}()", cache=spot.at(decorator))
-        if not is_returned(spot, names):
+                return Keeper(syntax.whole_statement(), f"{syntax.place.function}()", cache=syntax.at(decorator))
+        if not is_returned(syntax, names):
             break
     return fallback
 
 
 def find_store(near: Stack, holders: Collection[str]) -> Keeper | None:
     """The first store under one of the names `holders`, in the files on a stack."""
-    stores = (_store_in_file(spot, name) for name in holders for spot in frames_of(near))
+    stores = (_store_in_file(syntax, name) for name in holders for syntax in frames_of(near))
     return next(filter(None, stores), None)
 
 
-def _store_in_file(near: Spot, holder: str) -> Keeper | None:
+def _store_in_file(near: Syntax, holder: str) -> Keeper | None:
     """The statement in a file that stores something with a graph under the name `holder`."""
     for node in ast.walk(near.file.tree) if near.file else ():
         move = transfer(node) if isinstance(node, ast.stmt) and not isinstance(node, ast.For) else None
@@ -81,32 +81,34 @@ def _last_part(name: str | None) -> str:
     return (name or "").rpartition(".")[2]
 
 
-def _stores(spot: Spot, names: Collection[str], depth: int = 0) -> Iterator[Keeper]:
-    """The statements that put the spot, or one of `names`, into an attribute or a container."""
-    for node in own_nodes(spot.scope or ast.Pass()):
-        if not isinstance(node, ast.stmt) or node.lineno < (spot.statement or node).lineno:
+def _stores(syntax: Syntax, names: Collection[str], depth: int = 0) -> Iterator[Keeper]:
+    """The statements that put the node's value, or one of `names`, into an attribute or a container."""
+    for node in own_nodes(syntax.scope or ast.Pass()):
+        if not isinstance(node, ast.stmt) or node.lineno < (syntax.statement or node).lineno:
             continue
         move = transfer(node)
         if move is not None and _outlasts_function(node, move[0]):
             passed = [name for value in move[1] for name in names if name in _passed_on(value)]
-            if passed or node is spot.statement:
+            if passed or node is syntax.statement:
                 kept = next((name for name in target_names(move[0]) if "." in name), target_names(move[0])[0])
-                yield Keeper(spot.at(node), kept, passed[0] if passed and node is not spot.statement else None, True)
+                yield Keeper(
+                    syntax.at(node), kept, passed[0] if passed and node is not syntax.statement else None, True
+                )
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and depth == 0:
-            yield from _stores_in_callee(spot, node.value, names)
+            yield from _stores_in_callee(syntax, node.value, names)
 
 
-def _carriers(spot: Spot, names: Collection[str]) -> Iterator[Keeper]:
+def _carriers(syntax: Syntax, names: Collection[str]) -> Iterator[Keeper]:
     """The statements like `state = new`, whose variable the next round reads before it gets this far."""
-    nodes = list(own_nodes(spot.scope or ast.Pass()))
-    last = (spot.statement and spot.statement.end_lineno) or 0
-    loop = next((node for node in spot.outwards() if isinstance(node, ast.For | ast.While)), None)
+    nodes = list(own_nodes(syntax.scope or ast.Pass()))
+    last = (syntax.statement and syntax.statement.end_lineno) or 0
+    loop = next((node for node in syntax.outwards() if isinstance(node, ast.For | ast.While)), None)
     read = {n.id for n in nodes if isinstance(n, ast.Name) and loop and loop.lineno <= n.lineno <= last}
     for node in nodes:
         if isinstance(node, ast.Assign) and node.lineno > last and isinstance(node.targets[0], ast.Name):
             passed = [name for name in names if name in _passed_on(node.value)]
             if passed and node.targets[0].id in read - set(names):
-                yield Keeper(spot.at(node), node.targets[0].id, passed[0], is_store=True)
+                yield Keeper(syntax.at(node), node.targets[0].id, passed[0], is_store=True)
 
 
 def _passed_on(value: ast.expr) -> set[str]:
@@ -125,14 +127,16 @@ def _outlasts_function(statement: ast.stmt, targets: list[ast.expr]) -> bool:
     return isinstance(statement, ast.Expr) or any(isinstance(part, ast.Attribute | ast.Subscript) for part in parts)
 
 
-def _stores_in_callee(spot: Spot, call: ast.Call, names: Collection[str]) -> Iterator[Keeper]:
-    for function in ast.walk(spot.file.tree) if spot.file and not contains(call, spot.node) else ():
+def _stores_in_callee(syntax: Syntax, call: ast.Call, names: Collection[str]) -> Iterator[Keeper]:
+    for function in ast.walk(syntax.file.tree) if syntax.file and not contains(call, syntax.node) else ():
         if isinstance(function, ast.FunctionDef) and function.name == called_name(call):
             parameters = [arg.arg for arg in function.args.args if arg.arg not in {"self", "cls"}]
             given = [name for name, arg in zip(parameters, call.args, strict=False) if _passed_on(arg) & set(names)]
             if given:
-                yield from (k for k in _stores(spot.at(function.body[0]), given, 1) if k.stored or _is_first(k, given))
+                yield from (
+                    k for k in _stores(syntax.at(function.body[0]), given, 1) if k.stored or _is_first(k, given)
+                )
 
 
 def _is_first(keeper: Keeper, names: Collection[str]) -> bool:
-    return keeper.spot.node is not None and not graph_names(keeper.spot.node).isdisjoint(names)
+    return keeper.syntax.node is not None and not graph_names(keeper.syntax.node).isdisjoint(names)

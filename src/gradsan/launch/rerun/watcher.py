@@ -1,0 +1,106 @@
+"""Sets a process up for a rerun."""
+
+import json
+import os
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gradsan.findings.model import Finding, Sink
+from gradsan.launch.redirects import Redirects
+from gradsan.launch.rerun.recorder import Recorder
+from gradsan.probe import private
+from gradsan.probe.core import Probe
+from gradsan.probe.state.tensors import PLAIN, tensors_in
+from gradsan.session.watcher import Watcher
+from gradsan.settings import Settings
+
+# A proven error needs no more evidence than this many further steps can give.
+_STEPS_AFTER_ERROR = 10
+# Bounds a program whose optimizer never steps.
+_PASSES_A_STEP = 64
+
+
+class TrialWatcher(Watcher):
+    def __init__(self, settings: Settings, sink: Sink, environment: Mapping[str, str]) -> None:
+        super().__init__(settings, sink)
+        self._redirects = Redirects(environment["GRADSAN_STAND_INS"])
+        self._trial = json.loads(environment["GRADSAN_TRIAL"])
+        self._recorder: Recorder | None = None
+
+    def start(self, *, whole_process: bool = False) -> None:
+        super().start(whole_process=whole_process)
+        assert self._monitor is not None
+        probe = self._monitor.probe
+        self._monitor.follow("recording for `fix`", self._new_recorder)
+        _seed(probe)
+        self._keep_checkpoints(probe)
+        if self._trial["reference"]:
+            _keep_saved_values(probe)
+
+    def _new_recorder(self, context: Any) -> Recorder:
+        most = _PASSES_A_STEP * (self.last_step or 0)
+        self._recorder = Recorder(context, self._trial["folder"], most, self.request_end)
+        return self._recorder
+
+    def explained(self, error: BaseException, findings: list[Finding]) -> None:
+        super().explained(error, findings)
+        if self._recorder is not None:
+            self._recorder.raised()
+
+    def established(self, finding: Finding) -> None:
+        if finding.severity == "error" and self._monitor is not None and self._trial["stops_early"]:
+            soon = self._monitor.coverage.steps + _STEPS_AFTER_ERROR
+            self.last_step = min(self.last_step or soon, soon)
+
+    def _keep_checkpoints(self, probe: Probe) -> None:
+        """These write in C++ or Rust, past the redirected `open`."""
+
+        def redirected(position: int, keyword: str) -> Any:
+            def save(original: Any, args: Any, kwargs: Any) -> Any:
+                args = [self._stand_in(arg) if at == position else arg for at, arg in enumerate(args)]
+                return original(*args, **{k: self._stand_in(v) if k == keyword else v for k, v in kwargs.items()})
+
+            return save
+
+        probe.patches.intercept(torch, "save", redirected(1, "f"))
+        probe.patches.intercept(torch.serialization, "save", redirected(1, "f"))
+        probe.hook_module(
+            "safetensors.torch",
+            "safetensors",
+            lambda module: probe.patches.intercept(module, "save_file", redirected(1, "filename")),
+        )
+
+    def _stand_in(self, target: Any) -> Any:
+        return self._redirects.to_write(target, is_checkpoint=True)
+
+
+def _seed(probe: Probe) -> None:
+    """A program that seeds itself overrides this."""
+    seed = int(os.environ.get("RANK", "0") or 0)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    probe.hook_module("numpy.random", "seeding NumPy", lambda module: module.seed(seed))
+
+
+def _keep_saved_values(probe: Probe) -> None:
+    """Make this the reference run: backward reads copies of what forward saved, whatever is overwritten later."""
+
+    def copied(tensor: Any) -> Any:
+        with private.unobserved():
+            return tensor.detach().clone()
+
+    def apply(original: Any, args: Any, kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        with private.without_overrides():
+            node = next((tensor.grad_fn for tensor in tensors_in((result,), 1) if tensor.requires_grad), None)
+        if private.function_of(node) is args[0] and probe.functions.describe(args[0]).is_user:
+            vars(node).update({name: copied(held) for name, held in vars(node).items() if type(held) in PLAIN})
+        return result
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(copied, lambda tensor: tensor)
+    hooks.__enter__()
+    probe.patches.on_undo(hooks.__exit__)
+    probe.patches.intercept(torch.autograd.Function, "apply", apply)

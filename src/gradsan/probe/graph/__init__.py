@@ -1,0 +1,1 @@
+"""Reads autograd's live graph without disturbing it."""

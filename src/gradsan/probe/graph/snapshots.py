@@ -1,0 +1,81 @@
+"""Takes a plain snapshot of a live graph, without disturbing it."""
+
+from typing import Any
+
+from torch.nn import Parameter
+
+from gradsan.findings.graph import Saved
+from gradsan.history.events import Write
+from gradsan.history.failures import Node
+from gradsan.history.log import History
+from gradsan.history.values import Handle, Leaf, Value
+from gradsan.probe import private
+from gradsan.probe.graph.walk import Walk
+from gradsan.probe.state.tensors import Tensors, describe
+
+
+def saved_by(live: Any, overwritten: frozenset[str] = frozenset()) -> tuple[Saved, ...]:
+    """What a node keeps for backward. `overwritten` names the slots that are known to fail the version check."""
+    return tuple(saved for saved, _ in _slots(live, overwritten))
+
+
+def _slots(live: Any, overwritten: frozenset[str]) -> list[tuple[Saved, Any]]:
+    found: list[tuple[Saved, Any]] = []
+    for slot in private.saved_slots(live):
+        try:
+            tensors = private.raw_saved(live, slot)
+        except RuntimeError as error:
+            if "second time" in str(error):
+                found.append((Saved(slot.name, state="freed"), None))
+            elif private.VERSIONS.search(str(error)):
+                found.append((Saved(slot.name, state="overwritten"), None))
+            continue
+        if not tensors and private.is_freed(live, slot):
+            found.append((Saved(slot.name, state="freed"), None))
+        for tensor in tensors:
+            size = tensor.numel() * tensor.element_size()
+            saved = Saved(slot.name, describe(tensor), size, "overwritten" if slot.name in overwritten else "kept")
+            found.append((saved, tensor))
+    return found
+
+
+def snapshot(walk: Walk, tensors: Tensors, makers: dict[int, Value]) -> list[Node]:
+    """Only the recorded writes tell what is overwritten: asking PyTorch could rebuild the node of a view."""
+    written = _last_writes(tensors.history)
+    nodes = {live: Node(live.name(), private.sequence_of(live)) for live in (*walk.nodes, *walk.accumulators)}
+    for live in walk.accumulators:
+        nodes[live].leaf = leaf_for(live.variable, tensors)
+    for live in walk.nodes:
+        node = nodes[live]
+        node.children = [nodes[child] for child, _ in live.next_functions if child in nodes]
+        maker = makers.get(node.sequence)
+        changed = frozenset(
+            saved.name
+            for saved, tensor in (_slots(live, frozenset()) if written else ())
+            if tensor is not None and _is_later(written.get(_state_of(tensor)), node, maker)
+        )
+        node.saved = saved_by(live, changed)
+    return list(nodes.values())
+
+
+def leaf_for(tensor: Any, tensors: Tensors) -> Leaf:
+    """Leaves no record behind: a weak reference to a parameter breaks `swap_tensors`."""
+    return tensors.known_leaf(tensor) or Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor))
+
+
+def _is_later(write: Write | None, node: Node, maker: Value | None) -> bool:
+    """An in-place operation may save its own result, and its write is then numbered just after its node."""
+    if write is None:
+        return False
+    if maker is None or (maker.stack[:1] and maker.stack[0].is_inferred):
+        return write.sequence > node.sequence + 1
+    return write.clock > maker.clock
+
+
+def _state_of(tensor: Any) -> tuple[int, int]:
+    return private.storage_of(tensor), private.version_of(tensor)
+
+
+def _last_writes(history: History) -> dict[tuple[int, int], Write]:
+    """By storage and version, the write that led to them."""
+    return {(write.storage, write.version + 1): write for write in history.writes if write.bumped_version}

@@ -1,0 +1,1 @@
+"""Where PyTorch calls gradsan. Hooks feed the recorders and send signals, and know no sensor."""

@@ -1,0 +1,192 @@
+"""The light tier's eyes: wrappers on the in-place methods, and on a few calls that announce new code."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from gradsan.history.events import Write
+from gradsan.history.values import Role
+from gradsan.probe import private
+from gradsan.probe.private import has_torch_function, overrides_are_on
+from gradsan.probe.python.patches import ABSENT, exchange
+from gradsan.probe.python.tracebacks import drop_own_frames
+from gradsan.probe.record.ops import IN_PLACE_OPERATORS, classify
+from gradsan.probe.state.tensors import tensors_in
+
+if TYPE_CHECKING:
+    from gradsan.probe.core import Probe
+
+_CUTS = ("detach", "detach_", "item", "numpy", "tolist", "requires_grad_")
+# A NaN ruins the weights the first time, so new code that could make one must be seen before backward.
+_SINGULAR = ("sqrt", "rsqrt", "log", "acos", "asin", "atan2", "std")
+_getframe = sys._getframe
+
+
+def _writers() -> Iterator[tuple[Any, str]]:
+    for owner in (Tensor, torch, *private.operator_namespaces()):
+        for name in private.names_of(owner):
+            is_public = name[0] != "_" or name.startswith("_foreach")
+            if (is_public and name.endswith("_")) or (owner is Tensor and name in IN_PLACE_OPERATORS):
+                function = getattr(owner, name)
+                if callable(function) and (name in IN_PLACE_OPERATORS or classify(function).role is Role.WRITE):
+                    yield owner, name
+
+
+class Light:
+    def __init__(self, probe: "Probe") -> None:
+        self._probe = probe
+        # The owner and name of each attribute, what its own dict holds there, and our wrapper.
+        self._swaps: list[tuple[Any, str, Any, Any]] = []
+        self.is_installed = False
+        # While one of PyTorch's optimizers makes its many small writes.
+        self.is_bypassed = False
+        # The thread that trains.
+        self._thread = 0
+        self.mode: Any = None
+
+    def find_spec(self, *_: object) -> None:
+        """Stands in `sys.meta_path`. A module that is being imported may build tables of PyTorch's functions."""
+        self._swap(False)
+
+    def install(self) -> None:
+        if self.is_installed:
+            return
+        if not self._swaps:
+            self._build()
+        self._thread, self.mode = get_ident(), self._probe.mode
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        self._swap(True)
+
+    def remove(self) -> None:
+        self._swap(False)
+        if self in sys.meta_path:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def step_aside(self) -> Callable[[], None]:
+        """Take the wrappers out until the returned function is called."""
+        was_installed = self.is_installed
+        self._swap(False)
+        return lambda: self._swap(was_installed and not self._probe.is_close)
+
+    def _swap(self, is_wanted: bool) -> None:
+        if is_wanted != self.is_installed:
+            self.is_installed = is_wanted
+            for owner, name, own, wrapper in self._swaps:
+                exchange(owner, name, *((own, wrapper) if is_wanted else (wrapper, own)))
+
+    def _build(self) -> None:
+        # These two are intercepted only to keep the close tier's mode out of them.
+        owner: Any
+        for owner, name in ((Tensor, "backward"), (torch.optim.Optimizer, "zero_grad")):
+            if (replaced := self._probe.patches.replaced.get((owner, name))) is not None:
+                self._swaps.append((owner, name, *replaced))
+        switches = [(torch.no_grad, "__enter__"), (torch.inference_mode, "__enter__")]
+        switches += [(torch.set_grad_enabled, "__init__"), (torch.nn.Module, "eval")]
+        others = [(Tensor, name) for name in _CUTS] + [(each, name) for name in _SINGULAR for each in (Tensor, torch)]
+        for places, record in ((_writers(), True), (others, False), (switches, None)):
+            for owner, name in places:
+                own = vars(owner).get(name, ABSENT)
+                original = getattr(owner, name)
+                wrapper = self._announcer(original) if record is None else self._wrapper(owner, name, own, record)
+                functools.update_wrapper(wrapper, original)
+                private.keep_from_compiler(wrapper, callees_too=False)
+                if not isinstance(owner, type):
+                    wrapper.__module__, wrapper.__qualname__ = getattr(owner, "__name__", "torch"), name
+                    private.register_script_builtin(wrapper, original)
+                self._swaps.append((owner, name, own, wrapper))
+
+    def _announcer(self, original: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            is_quiet = self.is_bypassed or is_dynamo_compiling() or self.mode.pauses or not overrides_are_on()
+            if not is_quiet and get_ident() == self._thread:
+                self.mode.sync()
+                self._probe.guarded(self._meets_new_code, _getframe(1))
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    def _meets_new_code(self, frame: FrameType) -> bool:
+        stacks = self._probe.stacks
+        count = stacks.count
+        stacks.above(frame)
+        return stacks.count != count and self._probe.listener.saw_news()
+
+    def _wrapper(self, owner: Any, name: str, own: Any, is_write: bool) -> Any:
+        original, stacks = getattr(owner, name), self._probe.stacks
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                # Overrides are off during gradsan's own work.
+                if self.is_bypassed or not overrides_are_on():
+                    return original(*args, **kwargs)
+                if has_torch_function(args):
+                    return self._overridden(owner, name, own, wrapper, args, kwargs)
+                # Inside an optimizer or a backward pass, as in the close tier.
+                if self.mode.pauses or get_ident() != self._thread or not self.is_installed or is_dynamo_compiling():
+                    return original(*args, **kwargs)
+                frame = _getframe(1)
+                if not is_write and id(frame.f_code) + frame.f_lasti in stacks.entries:
+                    entry = stacks.entries[id(frame.f_code) + frame.f_lasti]
+                    return (entry.relay or stacks.relay_for(entry, frame))(original, args, kwargs)
+                return self._watched(original, name if is_write else "", args, kwargs, frame)
+            except BaseException as error:
+                drop_own_frames(error)
+                raise
+
+        return wrapper
+
+    def _overridden(self, owner: Any, name: str, own: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
+        """A subclass or mode is told the method by looking it up on Tensor, and may compare it with the real one."""
+        if is_dynamo_compiling():
+            return wrapper.__wrapped__(*args, **kwargs)
+        self._probe.mode.sync()
+        exchange(owner, name, wrapper, own)
+        try:
+            return self._probe.relayed_from(_getframe(2), wrapper.__wrapped__, args, kwargs)
+        finally:
+            if self.is_installed:
+                exchange(owner, name, own, wrapper)
+
+    def _watched(self, original: Any, op: str, args: Any, kwargs: Any, frame: FrameType) -> Any:
+        """Written flat, and without `guarded`: each Python call here costs a small model half a percent."""
+        probe, stacks, history = self._probe, self._probe.stacks, self._probe.history
+        count, writes = stacks.count, []
+        try:
+            entry, stack = stacks.entry(frame), stacks.above(frame)
+            relay = entry.relay or stacks.relay_for(entry, frame)
+            if stacks.count != count:
+                probe.listener.saw_news()
+            if op and args and not probe.is_close:
+                with private.without_overrides():
+                    for tensor in args[:1] if type(args[0]) is Tensor else tensors_in(args[:1], 1):
+                        storage, version = private.storage_of(tensor), private.version_of(tensor)
+                        writes.append(Write(op, stack, entry, storage, version, 0, history.tick(), history.step))
+                if len(writes) == 1 and not entry.is_user:
+                    probe.writes.add_module(writes[0], frame)
+        except Exception as fault:
+            self.remove()
+            probe.give_up("Light.install", fault)
+            return original(*args, **kwargs)
+        if probe.is_close:
+            self.mode.caller = frame
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.mode.caller = None
+        try:
+            result = relay(original, args, kwargs)
+        except Exception as error:
+            probe.guarded(probe.failures.in_call, error, args, kwargs, [(args[0], w) for w in writes[:1]], frame)
+            raise
+        for write in writes:
+            write.sequence = private.next_sequence()
+            history.writes.append(write)
+        return result

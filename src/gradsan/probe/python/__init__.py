@@ -1,0 +1,1 @@
+"""Keeps gradsan out of sight of the program: patches that undo themselves, and clean tracebacks."""

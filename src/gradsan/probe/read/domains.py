@@ -1,0 +1,91 @@
+"""Says at which values an operation, or its derivative, is not finite. Expects `private.unobserved`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsan.history.evidence import BadValues
+from gradsan.probe import private
+from gradsan.probe.graph.nodes import name_of
+from gradsan.probe.state.tensors import is_readable
+
+# For operations that save an input but not their result: the input, and where the result is not finite.
+_UNDEFINED: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    **dict.fromkeys(("Log", "Log2", "Log10"), ("self", lambda x: x <= 0)),
+    **dict.fromkeys(("Acos", "Asin"), ("self", lambda x: x.abs() > 1)),
+    "Log1P": ("self", lambda x: x <= -1),
+    "Atanh": ("self", lambda x: x.abs() >= 1),
+    "Acosh": ("self", lambda x: x < 1),
+    "Div": ("other", lambda x: x == 0),
+}
+# For those that save their result: the input behind a result of 0, NaN and Inf.
+_INPUT_BEHIND = {
+    "Sqrt": ("0", "a negative number", "Inf"),
+    "Rsqrt": ("Inf", "a negative number", "0"),
+    "Reciprocal": ("Inf", "NaN", "0"),
+    "Exp": ("", "NaN", "a number so large that it overflows"),
+    "Softmax": ("", "a row that is all -Inf, or holds NaN or Inf", ""),
+    "LogSoftmax": ("", "a row that is all -Inf, or holds NaN or Inf", "-Inf"),
+    "Logsumexp": ("", "NaN", "a row that is all -Inf"),
+    "Std": ("values that are all equal", "a single value", ""),
+}
+
+
+def _saved(node: Any) -> dict[str, Tensor]:
+    usable = ((name, t) for name, t in private.saved_tensors(node) if is_readable(t) and t.is_floating_point())
+    return {name: tensor.detach() for name, tensor in usable}
+
+
+def _number(value: float) -> str:
+    return f"{value + 0.0:.4g}".replace("nan", "NaN").replace("inf", "Inf")
+
+
+def _at(tensor: Tensor, mask: Tensor) -> BadValues | None:
+    count = int(mask.sum())
+    return BadValues(_number(float(tensor[mask][0])), count, mask.numel()) if count else None
+
+
+def _from_result(name: str, values: BadValues | None) -> BadValues | None:
+    if values is not None:
+        words = dict(zip(("0", "NaN", "Inf"), _INPUT_BEHIND.get(name, ()), strict=False))
+        values.value = words.get(values.value.removeprefix("-"), "")
+    return values if values is not None and values.value else None
+
+
+def undefined_in_forward(node: Any) -> tuple[bool, BadValues | None]:
+    """Whether the node's forward turned finite inputs into NaN or Inf, as far as its saved tensors show."""
+    name, saved = name_of(node), _saved(node)
+    if name in _UNDEFINED and (tensor := saved.get(_UNDEFINED[name][0])) is not None:
+        values = _at(tensor, _UNDEFINED[name][1](tensor))
+        return values is not None, values
+    exponent = private.saved_option(node, "exponent") if node.name() == "PowBackward0" else None
+    if isinstance(exponent, int | float) and (base := saved.get("self")) is not None:
+        values = _at(base, base.isfinite() & ~base.pow(exponent).isfinite())
+        return values is not None, values
+    result = saved.pop("result", None)
+    if result is None or name not in _INPUT_BEHIND or not all(t.isfinite().all() for t in saved.values()):
+        return False, None
+    # A masked class has a log-probability of -Inf by design.
+    values = _at(result, result.isnan() if name == "LogSoftmax" else ~result.isfinite())
+    return values is not None, _from_result(name, values)
+
+
+def singular_inputs(node: Any, gradient: Tensor) -> BadValues | None:
+    """The saved values at the elements where the node's gradient is not finite."""
+    name, saved, bad = name_of(node), _saved(node), ~gradient.isfinite()
+    for slot, tensor in saved.items():
+        if not slot.startswith("result") and (values := _at(tensor, ~tensor.isfinite())):
+            return values
+    if name == "Div" and "other" in saved:
+        return _at(saved["other"], saved["other"] == 0)
+    for slot in ("self", "result"):
+        if slot in saved and saved[slot].shape == bad.shape and name not in {"Mul", "Std"}:
+            values = _at(saved[slot], bad)
+            return values if slot == "self" else _from_result(name, values)
+    if "result" in saved:
+        return _from_result(
+            name, _at(saved["result"], torch.logical_or(saved["result"] == 0, ~saved["result"].isfinite()))
+        )
+    return None

@@ -1,0 +1,145 @@
+"""A small record of a tensor's values, enough to prove later that they changed.
+
+All of it expects to run under `private.unobserved`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsan.probe.state.tensors import is_readable
+
+_WHOLE = 8192
+_SAMPLED = 1024
+# Adding a number and taking it away again leaves this much, relative to the largest value.
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Which elements of its storage a tensor covers."""
+
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Region":
+        return cls(tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        return self.start + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def may_overlap(self, other: "Region") -> bool:
+        return self.dtype != other.dtype or (self.start < other.end and other.start < self.end)
+
+    def is_within(self, other: "Region") -> bool:
+        is_dense = other.end - other.start == other.count and 0 not in other.strides
+        return self == other or (is_dense and other.start <= self.start and self.end <= other.end)
+
+    def offsets(self, positions: Tensor) -> Tensor:
+        """Where the elements with these row-major positions lie."""
+        offsets = torch.full_like(positions, self.start)
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            offsets += positions % size * stride
+            positions = positions // size
+        return offsets
+
+    def positions(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse of `offsets`, and a mask of those that lie in the region."""
+        rest, positions = offsets - self.start, torch.zeros_like(offsets)
+        for axis in sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]):
+            if self.strides[axis]:
+                index = (rest // self.strides[axis]).clamp(0, self.shape[axis] - 1)
+                rest = rest - index * self.strides[axis]
+                positions += index * math.prod(self.shape[axis + 1 :])
+        return positions, rest == 0
+
+
+def _flat(tensor: Any) -> Tensor:
+    """The storage up to the tensor's end, so that offsets index it."""
+    flat: Tensor = tensor.detach().as_strided((Region.of(tensor).end,), (1,), 0)
+    return flat
+
+
+def _sampled_positions(count: int) -> Tensor:
+    if count <= _WHOLE:
+        return torch.arange(count, device="cpu")
+    # A large prime stride spreads them over rows and columns alike.
+    return torch.arange(_SAMPLED, device="cpu") * 2_147_483_647 % count
+
+
+def values_at(tensor: Any, positions: Tensor) -> Tensor:
+    return _flat(tensor)[Region.of(tensor).offsets(positions).to(tensor.device)]
+
+
+def sample(tensor: Any) -> Tensor:
+    if tensor.numel() <= _WHOLE:
+        copy: Tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return copy.view(-1)
+    return values_at(tensor, _sampled_positions(tensor.numel()))
+
+
+def can_imprint(tensor: Any) -> bool:
+    is_simple = is_readable(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    # Most operations are missing for 8-bit floats and wide unsigned integers.
+    is_exotic = tensor.element_size() == 1 if tensor.is_floating_point() else "uint" in str(tensor.dtype)
+    return is_simple and tensor.numel() > 0 and (tensor.dtype is torch.uint8 or not is_exotic)
+
+
+def _total(tensor: Tensor) -> Tensor:
+    return tensor.detach().sum(dtype=torch.float32 if tensor.is_floating_point() else None)
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.abs().nan_to_num(0, 0, 0).max()) if values.is_floating_point() or values.is_complex() else 0.0
+
+
+class Imprint:
+    """A small tensor whole. Of a large one, a sample and the sum."""
+
+    __slots__ = ("region", "total", "values")
+
+    def __init__(self, tensor: Any) -> None:
+        self.region = Region.of(tensor)
+        self.values = sample(tensor)
+        self.total = _total(tensor) if tensor.numel() > _WHOLE else None
+
+    @property
+    def size(self) -> int:
+        return self.values.numel() * self.values.element_size()
+
+    def differs(self, tensor: Any, region: Region, masked: list[Region]) -> bool:
+        """Whether `tensor`, which covered `region` of the imprinted storage, holds other values now.
+
+        The `masked` regions are left out.
+        """
+        if region.dtype != self.region.dtype or tensor.dtype != region.dtype or tuple(tensor.shape) != region.shape:
+            return False
+        offsets = self.region.offsets(_sampled_positions(self.region.count))
+        positions, inside = region.positions(offsets)
+        for other in masked:
+            inside &= ~other.positions(offsets)[1] & (other.dtype == region.dtype)
+        old, new = self.values.cpu()[inside], values_at(tensor, positions[inside]).cpu()
+        noise = _ROUNDING * _largest(self.values)
+        if not (torch.allclose(old, new, rtol=0, atol=noise, equal_nan=True) if noise else _same(old, new)):
+            return True
+        if self.total is None or masked or region != Region.of(tensor) or not self.region.is_within(region):
+            return False
+        now = _total(tensor.detach().as_strided(self.region.shape, self.region.strides, self.region.start))
+        # Summing has a rounding error of its own.
+        slack = noise * (8 * math.sqrt(self.region.count)) + 1e-4 * float(self.total.abs()) * bool(noise)
+        return bool((now.cpu() - self.total.cpu()).abs() > slack)
+
+
+def _same(old: Tensor, new: Tensor) -> bool:
+    return bool(((old == new) | ((old != old) & (new != new))).all())

@@ -1,0 +1,1 @@
+"""Writes the history that all rules share: calls, in-place writes and errors."""

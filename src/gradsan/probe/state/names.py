@@ -1,0 +1,204 @@
+"""Finds the program's own names for its modules and tensors. Scans the heap, so only for findings."""
+
+import ast
+import gc
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, compress
+from operator import call
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradsan.history.values import Handle, Leaf, Value
+from gradsan.probe import private
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import PLAIN, Tensors
+from gradsan.source.syntax import frames_of
+
+_DEEPEST_CONTAINER = 8
+_LARGEST_CONTAINER = 100_000
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    children: list[type] = type.__subclasses__(kind)
+    for child in children:
+        yield from _subclasses(child)
+
+
+def _instances(kinds: Iterable[type]) -> list[Any]:
+    """Python refuses to finish a tuple that we hold, so no other thread may run while we hold every object."""
+    heap: list[Any] = []
+    found: list[Any] = []
+    are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, heap)))
+    fill = partial(heap.extend, chain.from_iterable(map(call, [gc.get_objects])))
+    steps: list[Callable[[], None]] = [fill, partial(found.extend, compress(heap, are_wanted)), heap.clear]
+    # Threads switch only between bytecodes, and this runs none.
+    list(map(call, steps))
+    return found
+
+
+class Names:
+    def __init__(self, stacks: Stacks, tensors: Tensors) -> None:
+        self._stacks, self._tensors = stacks, tensors
+        self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._leaves: weakref.WeakKeyDictionary[Leaf, str | None] = weakref.WeakKeyDictionary()
+
+    def of_module(self, module: weakref.ref[Any] | None) -> str | None:
+        """As in `model.blocks.2`."""
+        return self._path(module() if module else None)
+
+    def of_leaf(self, leaf: Leaf) -> str | None:
+        if leaf not in self._leaves:
+            self._leaves[leaf] = self._path(leaf.tensor())
+        return self._leaves[leaf]
+
+    def of_leaves(self, leaves: Iterable[Leaf]) -> dict[Leaf, str]:
+        """Those that have a name, for one scan at most."""
+        tensors = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None}
+        if any(leaf.is_parameter and self._scanned(tensor) is None for leaf, tensor in tensors.items()):
+            self._scan()
+        variables = self._variables()
+        return {leaf: name for leaf, t in tensors.items() if (name := self._scanned(t) or variables.get(id(t)))}
+
+    def leaf_in(self, storage: int, leaves: list[Leaf]) -> Leaf | None:
+        """The leaf whose memory this is."""
+        return next(
+            (leaf for leaf in leaves if (t := leaf.tensor()) is not None and private.storage_of(t) == storage), None
+        )
+
+    def _path(self, thing: Any) -> str | None:
+        if thing is None:
+            return None
+        if self._scanned(thing) is None:
+            self._scan()
+        return self._scanned(thing) or self._variables().get(id(thing))
+
+    def _scanned(self, thing: Any) -> str | None:
+        """Its path in the last scan. Ids are reused."""
+        known = self._paths.get(id(thing))
+        return known[1] if known and known[0]() is thing else None
+
+    def _scan(self) -> None:
+        kinds = set(_subclasses(torch.nn.Module))
+        modules = [thing for thing in _instances(kinds) if "_parameters" in vars(thing) and "_modules" in vars(thing)]
+        children = {id(child) for module in modules for child in _members(module, "_modules").values()}
+        children |= {id(child) for module in modules for _, child in _unregistered(module, kinds)}
+        variables = self._variables()
+        # A loop variable may hold any layer, so only the outermost modules go by their variables.
+        roots = [module for module in modules if id(module) not in children]
+        named = [m for m in modules if id(m) in variables and id(m) in children and _members(m, "_modules")]
+        pending = [(module, variables[id(module)]) for module in roots if id(module) in variables]
+        pending += [(module, variables[id(module)]) for module in named]
+        pending += [(module, self._birth_name(module, kinds)) for module in roots if id(module) not in variables]
+        self._paths = {}
+        for thing, path in pending:
+            if id(thing) not in self._paths:
+                self._paths[id(thing)] = Handle(thing), path
+                members = {**_members(thing, "_parameters"), **_members(thing, "_modules")}
+                pending += [(member, f"{path}.{name}") for name, member in members.items() if member is not None]
+                pending += [(member, f"{path}.{name}") for name, member in _unregistered(thing, kinds)]
+
+    def _birth_name(self, module: Any, kinds: set[type]) -> str:
+        """What the module was assigned to when it was built, or else its class."""
+        builders = {f"{kind.__name__}.__init__" for kind in kinds}
+        leaves = filter(None, map(self._tensors.known_leaf, torch.nn.Module.parameters(module)))
+        leaf = min(leaves, key=lambda leaf: leaf.born_clock, default=None)
+        for syntax in frames_of(leaf.born if leaf else ()):
+            if syntax.place.function not in builders and isinstance(syntax.statement, ast.Assign):
+                return syntax.at(syntax.statement.value).assigned_name() or type(module).__name__
+        return type(module).__name__
+
+    def _user_frames(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if self._stacks.entry(frame).is_user:
+                yield frame
+            frame = frame.f_back
+
+    def _variables(self) -> dict[int, str]:
+        """Globals only: reading a running function's locals would keep them alive."""
+        spaces = [vars(sys.modules["__main__"]), *(frame.f_globals for frame in self._user_frames())]
+        return {id(thing): name for space in spaces for name, thing in reversed(list(space.items())) if name[0] != "_"}
+
+    def is_held(self, value: Value) -> bool:
+        """Whether a Python object refers to the tensor. One that only a graph holds is alive too."""
+        tensor = value()
+        return tensor is not None and any(type(thing) is not FrameType for thing in gc.get_referrers(tensor))
+
+    def holders(self, tensor: Value | int, *, after_failure: bool) -> dict[str, bool]:
+        """The variables and attributes that hold a value, or a tensor made by the node with this number.
+
+        Each name comes with whether it holds the tensor inside a tuple.
+        """
+
+        def is_wanted(thing: Any) -> bool:
+            if isinstance(tensor, Value):
+                return thing is tensor()
+            if type(thing) not in PLAIN or not thing.requires_grad:
+                return False
+            try:
+                return thing.grad_fn is not None and private.sequence_of(thing.grad_fn) == tensor
+            except RuntimeError:
+                return False
+
+        frames = list(self._user_frames())
+        spaces = [frame.f_locals for frame in frames if after_failure] + [frame.f_globals for frame in frames]
+        if not after_failure:
+            spaces += map(vars, _instances(filter(self._is_users_class, _subclasses(object))))
+        found: dict[str, bool] = {}
+        seen: set[int] = set()
+        pending = [
+            (name, thing, False, 0) for space in spaces for name, thing in list(space.items()) if name[:2] != "__"
+        ]
+        for name, thing, in_tuple, depth in pending:
+            if is_wanted(thing):
+                found.setdefault(name, in_tuple)
+            elif id(thing) not in seen and depth < _DEEPEST_CONTAINER:
+                seen.add(id(thing))
+                pending += [
+                    (key or name, part, isinstance(thing, tuple), depth + 1) for key, part in self._parts(thing)
+                ]
+        return found
+
+    def _is_users_class(self, kind: type) -> bool:
+        module = (
+            sys.modules.get(kind.__dict__.get("__module__") or "")
+            if type(kind.__dict__.get("__module__")) is str
+            else None
+        )
+        path = vars(module).get("__file__") if module else None
+        is_users = module is not None and (
+            module.__name__ == "__main__" or (path and self._stacks.is_user(path, module.__name__))
+        )
+        return bool(is_users) and kind.__dictoffset__ != 0 and not issubclass(kind, type)
+
+    def _parts(self, thing: Any) -> list[tuple[str | None, Any]]:
+        kind = type(thing)
+        if issubclass(kind, list | tuple | deque):
+            return [(None, part) for part in list(thing)[-_LARGEST_CONTAINER:]]
+        if issubclass(kind, dict):
+            return [(None, part) for part in list(dict.values(thing))[-_LARGEST_CONTAINER:]]
+        if issubclass(kind, torch.nn.Module):
+            plain = {name: part for name, part in vars(thing).items() if name not in {"_buffers", "_modules"}}
+            return list({**plain, **_members(thing, "_buffers"), **_members(thing, "_modules")}.items())
+        return list(vars(thing).items()) if self._is_users_class(kind) else []
+
+
+def _members(module: Any, table: str) -> dict[str, Any]:
+    members = vars(module).get(table)
+    return dict(members.items()) if members is not None else {}
+
+
+def _unregistered(module: Any, kinds: set[type]) -> Iterator[tuple[str, Any]]:
+    """The layers and parameters that a module keeps in plain lists and dicts."""
+    for name, held in list(vars(module).items()) if type(module) in kinds else ():
+        if name[0] != "_" and type(held) in (list, tuple, dict) and len(held) < _LARGEST_CONTAINER:
+            for key, item in list(held.items() if type(held) is dict else enumerate(held)):
+                if type(item) is torch.nn.Parameter or type(item) in kinds:
+                    yield f"{name}[{key if isinstance(key, int | str) else ...!r}]", item

@@ -1,0 +1,159 @@
+"""Turns live frames into recorded stacks, and knows which of them are the user's."""
+
+import builtins
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Collection, Iterable
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from itertools import islice
+from types import FrameType, FunctionType
+from typing import Any
+
+from gradsan.history.stacks import Stack, StackEntry
+from gradsan.probe.python.tracebacks import RELAY_NAME, traceback_of
+
+_DEEPEST = 8
+_MOST_ENTRIES = 200_000
+_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_NEVER_THE_USER = {"torch", "gradsan"}
+_PYTHON_FOLDERS = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "scripts"))
+
+# On one line, so that moving its first line moves its call.
+_relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+
+
+class _Memo(dict[StackEntry, Stack]):
+    """The stacks that end in one chain of callers. It rides in a frame's `f_trace`, since frames have no other slot."""
+
+    __slots__ = ("outer",)
+
+    def __init__(self, outer: Stack) -> None:
+        self.outer = outer
+
+    def __call__(self, *_: object) -> None:
+        """Python calls this if the program starts tracing later."""
+
+
+class Stacks:
+    def __init__(self, included: Collection[str]) -> None:
+        self._included = tuple(f"{name.replace('-', '_')}." for name in included)
+        # Bytecode lies inside its code object, so the object's id plus an offset names one instruction.
+        # Code objects themselves hash slowly, and compare equal across files.
+        self.entries: dict[int, StackEntry] = {}
+        # A call's offset changes once Python has specialised it, but its place in the source does not.
+        self._by_position: dict[object, StackEntry] = {}
+        # How many of the user's entries have been seen. It rises when the program runs new code.
+        self.count = 0
+        self._no_callers = _Memo(())
+        self._memos: dict[Stack, _Memo] = {}
+        self._registries: dict[str, dict[Any, Any]] = {}
+
+    def entry(self, frame: FrameType) -> StackEntry:
+        return self.entries.get(id(frame.f_code) + frame.f_lasti) or self._intern(frame, frame.f_lasti, frame.f_lineno)
+
+    def _intern(self, frame: FrameType, offset: int, line: int | None) -> StackEntry:
+        if len(self.entries) > _MOST_ENTRIES:
+            self.entries.clear()
+            self._by_position.clear()
+            self._memos.clear()
+        code = frame.f_code
+        position = next(islice(code.co_positions(), max(offset, 0) // 2, None), None)
+        key = id(code), position if position and None not in position else offset
+        if key in self._by_position:
+            entry = self.entries[id(code) + offset] = self._by_position[key]
+            return entry
+        module = str(frame.f_globals.get("__name__", ""))
+        # A mode or subclass only passes its caller's call on.
+        is_user = code.co_name not in {"__torch_function__", RELAY_NAME} and self.is_user(code.co_filename, module)
+        self.count += is_user
+        entry = StackEntry(code, offset, line or code.co_firstlineno, module.partition(".")[0], is_user)
+        self.entries[id(code) + offset] = self._by_position[key] = entry
+        return entry
+
+    def is_user(self, path: str, module: str) -> bool:
+        if f"{module}.".startswith(self._included):
+            return True
+        if module.partition(".")[0] in _NEVER_THE_USER:
+            return False
+        if path.startswith("<"):
+            return module == "__main__"
+        return _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep)) and not path.startswith(_PYTHON_FOLDERS)
+
+    def above(self, frame: FrameType | None) -> Stack:
+        """The user's frames from this one outwards."""
+        entries, start = self.entries, frame
+        while frame is not None:
+            entry = entries.get(id(frame.f_code) + frame.f_lasti) or self.entry(frame)
+            if entry.is_user:
+                memo = frame.f_trace
+                if type(memo) is not _Memo:
+                    memo = self._memo_for(frame)
+                return memo.get(entry) or memo.setdefault(entry, (entry, *memo.outer)[:_DEEPEST])
+            frame = frame.f_back
+        return _best_of(map(self.entry, _outwards(start)))
+
+    def _memo_for(self, frame: FrameType) -> "_Memo":
+        """A frame's callers stay put while it runs, so they are looked up once. That halves the cost of a call."""
+        entries, pending, outer = self.entries, [frame], self._no_callers
+        caller = frame.f_back
+        while caller is not None:
+            entry = entries.get(id(caller.f_code) + caller.f_lasti) or self.entry(caller)
+            if entry.is_user:
+                pending.append(caller)
+                if type(caller.f_trace) is _Memo or len(pending) > _DEEPEST:
+                    outer = caller.f_trace if type(caller.f_trace) is _Memo else outer
+                    break
+            caller = caller.f_back
+        memo, is_lasting = outer, caller is None or outer is not self._no_callers or type(caller.f_trace) is _Memo
+        for at in reversed(range(len(pending))):
+            each = pending[at]
+            if type(each.f_trace) is not _Memo:
+                # A generator is resumed by other callers, and a debugger needs the slot itself.
+                is_lasting &= not each.f_code.co_flags & _RESUMABLE
+                if is_lasting and each.f_trace is None and sys.gettrace() is None:
+                    each.f_trace = memo
+            if at:
+                entry = self.entry(each)
+                stack = memo.get(entry) or memo.setdefault(entry, (entry, *memo.outer)[:_DEEPEST])
+                known = self._memos.get(stack)
+                memo = self._memos.setdefault(stack, _Memo(stack)) if known is None else known
+        return memo
+
+    def here(self) -> Stack:
+        return self.above(sys._getframe(1))
+
+    def of_error(self, error: BaseException, frame: FrameType | None = None) -> Stack:
+        """The user's frames from the raising line outwards, through the traceback and then from `frame`."""
+        entries = [
+            self.entries.get(id(at.tb_frame.f_code) + at.tb_lasti)
+            or self._intern(at.tb_frame, at.tb_lasti, at.tb_lineno)
+            for at in traceback_of(error)
+            if at.tb_frame.f_code.co_name != RELAY_NAME
+        ]
+        return _best_of([*reversed(entries), *map(self.entry, _outwards(frame))])
+
+    def relay_for(self, entry: StackEntry, frame: FrameType) -> Callable[..., Any]:
+        code = _relay.__code__.replace(
+            co_filename=entry.code.co_filename, co_firstlineno=entry.line, co_name=RELAY_NAME
+        )
+        # Not the caller's own globals: holding those would keep its tensors alive.
+        shown = frame.f_globals.get("__warningregistry__") or self._registries.setdefault(entry.code.co_filename, {})
+        namespace = {"__name__": frame.f_globals.get("__name__", "<string>"), "__warningregistry__": shown}
+        # PyTorch's C++ imports modules through the calling frame's builtins.
+        entry.relay = FunctionType(code, {**namespace, "__builtins__": builtins})
+        return entry.relay
+
+
+def _outwards(frame: FrameType | None) -> Iterable[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _best_of(entries: Iterable[StackEntry]) -> Stack:
+    """The user's entries; failing that, those of the installed program; failing that, PyTorch's."""
+    every = [entry for entry in entries if entry.package != "gradsan" and entry.code.co_name != RELAY_NAME]
+    installed = [entry for entry in every if entry.package != "torch" and entry.package not in sys.stdlib_module_names]
+    return tuple([entry for entry in every if entry.is_user] or installed or every)[:_DEEPEST]

@@ -1,0 +1,139 @@
+"""Keeps the history's picture of the program's tensors."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from gradsan.history.log import PAGE_SIZE, History
+from gradsan.history.stacks import Stack
+from gradsan.history.values import UNSEEN, Handle, Leaf, Op, Value
+from gradsan.probe import private
+
+Tensor = torch.Tensor
+Parameter = torch.nn.Parameter
+# Reading an attribute of any other type may run the program's code.
+PLAIN = frozenset({Tensor, Parameter})
+_LONGEST_LIST_OF_NUMBERS = 64
+
+
+def tensors_in(things: Iterable[Any], depth: int = 3) -> Iterator[Any]:
+    for thing in things:
+        if issubclass(type(thing), Tensor):
+            yield thing
+        elif depth and issubclass(type(thing), list | tuple):
+            is_data = len(thing) > _LONGEST_LIST_OF_NUMBERS and not issubclass(type(thing[0]), Tensor)
+            yield from () if is_data else tensors_in(thing, depth - 1)
+
+
+def requires_grad(tensor: Any) -> bool:
+    with private.without_overrides():
+        return bool(tensor.requires_grad)
+
+
+def is_readable(tensor: Any) -> bool:
+    """Whether a tensor has ordinary memory, so that reading it runs none of the program's code and no collective."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout is not torch.strided:
+        return False
+    if tensor.is_nested or tensor.is_meta or tensor.is_quantized or not private.storage_of(tensor):
+        return False
+    # Sharded models free the memory of tensors that live on.
+    return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size())
+
+
+def values_of(leaf: Leaf) -> Any:
+    """None if they cannot be read. The alias keeps their memory, even if another thread assigns the leaf's `.data`."""
+    tensor = leaf.tensor()
+    return tensor.data if tensor is not None and is_readable(tensor) else None
+
+
+def describe(tensor: Any) -> str:
+    """As in `float32[32, 256]`."""
+    kind = str(tensor.dtype).removeprefix("torch.")
+    try:
+        return f"{kind}[{', '.join(str(size) for size in tensor.shape if isinstance(size, int))}]"
+    except RuntimeError:
+        return kind  # Lazy and nested tensors have no shape.
+
+
+class Tensors:
+    """Its methods expect torch function overrides to be switched off."""
+
+    def __init__(self, history: History, inherit: Callable[[Value], None]) -> None:
+        self.history = history
+        # Called for each new value that has a marked input.
+        self._inherit = inherit
+
+    def known(self, tensor: Any) -> Value | None:
+        value = self.history.values.get(id(tensor))
+        return value if value is not None and value() is tensor else None
+
+    def value_of(self, tensor: Any, stack: Stack) -> Value:
+        return self.known(tensor) or self.adopt(tensor, stack)
+
+    def values_in(self, things: Iterable[Any], stack: Stack) -> tuple[Value, ...]:
+        return tuple(self.value_of(tensor, stack) for tensor in tensors_in(things))
+
+    def adopt(self, tensor: Any, stack: Stack) -> Value:
+        """Start following a tensor whose making was not seen."""
+        with private.without_overrides():
+            value = self.note(tensor, UNSEEN, stack, ())
+            # Asking a view whether it is a leaf can rebuild its node.
+            is_leaf = value.tracked and private.base_of(tensor) is None and tensor.is_leaf
+            if is_leaf or isinstance(tensor, Parameter):
+                value.leaf = self.leaf_of(tensor)
+        return value
+
+    def unlisted(self, tensor: Any, op: Op, stack: Stack, inputs: tuple[Value, ...], tracked: bool = False) -> Value:
+        """Log a call whose result is not the tensor's current value."""
+        history = self.history
+        value = Value(tensor)
+        value.op, value.stack, value.inputs, value.tracked = op, stack, inputs, tracked
+        value.clock, value.step = history.tick(), history.step
+        value.first = value.last = 0
+        value.grad_off = value.leaf = value.marks = None
+        for source in inputs:
+            if source.marks is not None:
+                self._inherit(value)
+                break
+        history.page.append(value)
+        if len(history.page) > PAGE_SIZE:
+            history.turn_page()
+        return value
+
+    def note(self, tensor: Any, op: Op, stack: Stack, inputs: tuple[Value, ...], first: int | None = None) -> Value:
+        """Log the call that gave a tensor its current value. `first` is the sequence number before the call."""
+        value = self.history.values[id(tensor)] = self.unlisted(tensor, op, stack, inputs, tensor.requires_grad)
+        if first is not None:
+            value.first, value.last = first, private.next_sequence()
+        return value
+
+    def known_leaf(self, tensor: Any) -> Leaf | None:
+        leaf = self.history.leaves.get(id(tensor))
+        return leaf if leaf is not None and leaf.tensor() is tensor else None
+
+    def leaf_of(self, tensor: Any, born: Stack = ()) -> Leaf:
+        leaf = self.known_leaf(tensor)
+        if leaf is None:
+            leaf = Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor), born, self.history.step)
+            leaf.born_clock = self.history.tick()
+            self.history.leaves[id(tensor)] = leaf
+        return leaf
+
+    def aliases_of(self, value: Value, storage: int) -> tuple[Value, ...]:
+        """A value, then each value that it was derived from without a copy."""
+        chain = [value]
+        while value.op.aliases and value.inputs:
+            tensor, source = value(), value.inputs[0]()
+            if source is not None:
+                is_copy = private.storage_of(source) != storage
+            else:
+                is_copy = tensor is not None and private.base_of(tensor) is None and value.op.name not in DETACHERS
+            if is_copy:
+                break
+            value = value.inputs[0]
+            chain.append(value)
+        return tuple(chain)
+
+
+DETACHERS = frozenset({"detach", "data"})

@@ -1,0 +1,79 @@
+import re
+
+from gradsan.findings.model import Finding
+from gradsan.history.failures import MISSING_GRAD, Failure
+from gradsan.history.tracing import ancestors
+from gradsan.history.values import UNSEEN
+from gradsan.rules.base import Context, Rule
+from gradsan.rules.shared.carrying import find_carried, suggest_detaching
+from gradsan.rules.shared.story import Story
+from gradsan.rules.shared.words import op_words, quoted, value_name
+from gradsan.source.syntax import innermost
+
+NAME = "non-leaf"
+# Part of PyTorch's message, what cannot be done, and what the failing line does.
+_REFUSALS = {
+    "optimize": ("cannot be optimized", "the optimizer takes only leaves, and raises"),
+    "deepcopy": ("cannot be deep-copied", "this copies it, and raises"),
+    "requires_grad flags": ("cannot have `requires_grad` changed", "this sets the flag, and raises"),
+    MISSING_GRAD: ("has no `.grad`", "this reads its `.grad` and gets None"),
+    "": ("cannot leave this process", "this sends it, and raises"),
+}
+
+
+def explain(failure: Failure, context: Context) -> list[Finding]:
+    sign = next(sign for sign in _REFUSALS if sign in failure.message)
+    consequence, raising = _REFUSALS[sign]
+    findings: dict[object, Finding] = {}
+    for value in (operand.value for operand in failure.operands if operand.is_leaf is not True):
+        carried = find_carried(None, value, None, failure.stack, context) if sign == "deepcopy" else None
+        carried = carried if carried and carried.keeper.is_store and value.op is not UNSEEN else None
+        cause = carried.keeper.syntax if carried else innermost(value.stack)
+        name = quoted(carried.keeper.name if carried else value_name(value, context))
+        story = Story(
+            NAME, f"{name} is the result of an operation, not a leaf, so it {consequence}", cause, failure.step
+        )
+        if carried:
+            carried.tell(story)
+            suggest_detaching(story, carried)
+        else:
+            leaf = next((source.leaf for source in ancestors(value.inputs) if source.leaf and source.tracked), None)
+            if leaf is not None and innermost(leaf.born).place.line != cause.place.line:
+                story.then(leaf.born, "this is the leaf, where the gradient ends up")
+            story.then(cause, f"{op_words(value.op.name)} makes a new tensor from it, with a graph", value.step)
+            if sign in {"optimize", MISSING_GRAD}:
+                story.help("make the leaf last", "make-leaf", cause)
+            else:
+                story.help("drop its graph", "detach", cause)
+            if sign == MISSING_GRAD:
+                story.help("to look at an intermediate gradient, call `retain_grad()` on it before backward")
+        story.then(failure.stack, raising, failure.step)
+        findings.setdefault(cause.place, story.finding)
+    return list(findings.values())
+
+
+RULE = Rule(
+    NAME,
+    "the result of an operation is used where a leaf is needed",
+    why="""
+        Any operation on a tensor that requires grad gives a non-leaf, even `.to(device)`, `.double()` or `* 0.01`.
+        A non-leaf cannot be optimized or deep-copied, its `requires_grad` cannot be changed, and its `.grad` stays
+        None.
+
+        Make the leaf last, after casts and scaling. Store activations detached.
+    """,
+    faulty="""
+        weight = torch.randn(3, requires_grad=True) * 0.01
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+    """,
+    repaired="""
+        weight = (torch.randn(3) * 0.01).requires_grad_()
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+    """,
+    leaves_alone="Reading the None `.grad` of a non-leaf, unless the program then fails on it.",
+    cannot_see="Where a tensor was made, if that was before watching began.",
+    signs=re.compile(
+        f"optimize a non-leaf|support the deepcopy protocol|flags of leaf variables|serialize non-leaf|{MISSING_GRAD}"
+    ),
+    explain=explain,
+)

@@ -1,0 +1,38 @@
+import re
+
+from gradsan.findings.model import Finding
+from gradsan.history.failures import Failure
+from gradsan.rules.base import Context, Rule
+from gradsan.rules.shared.story import Story
+
+NAME = "unexplained"
+
+
+def explain(failure: Failure, context: Context) -> list[Finding]:
+    said = failure.message.strip().split("\n")[0][:200]
+    cause = failure.raised_at or failure.stack
+    story = Story(NAME, f"autograd raised an error that no rule explains: {said}", cause, failure.step)
+    return [story.then(cause, f"this raises {failure.kind}; the cause may lie earlier").finding]
+
+
+RULE = Rule(
+    NAME,
+    "autograd raised an error that no rule explains",
+    why="""
+        An error came from autograd, or from code that backward ran, and no rule found its cause. The place shown
+        is where it was raised. It is reported so that such a run never looks clean.
+    """,
+    faulty="""
+        (torch.ones(3, requires_grad=True) * 2).backward()
+    """,
+    repaired="""
+        (torch.ones(3, requires_grad=True) * 2).sum().backward()
+    """,
+    leaves_alone="Errors that have nothing to do with autograd, such as shapes that do not match in forward.",
+    cannot_see="The cause.",
+    signs=re.compile(
+        r"grad can be implicitly created|Mismatch in shape: grad_output|on Tensor that requires grad"
+        r"|derivative for .* is not|support automatic differentiation|dtype can require grad|not differentiable"
+    ),
+    explain=explain,
+)

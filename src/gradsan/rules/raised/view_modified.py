@@ -1,0 +1,95 @@
+import re
+
+from gradsan.findings.model import Finding
+from gradsan.history.failures import Failure
+from gradsan.history.values import UNSEEN, Value
+from gradsan.rules.base import Context, Rule
+from gradsan.rules.shared.story import KEEP_VALUES, Story
+from gradsan.rules.shared.words import op_words, quoted
+from gradsan.rules.shared.writing import Writing, refused_write
+
+NAME = "view-modified"
+_HOOK = "BackwardHookFunction"
+
+
+def explain(failure: Failure, context: Context) -> list[Finding]:
+    broken = next((operand for operand in failure.operands if operand.is_leaf is None), None)
+    is_late = "has been modified inplace" in failure.message
+    write, view = refused_write(failure, context), None
+    if is_late:
+        storages = {broken.storage} if broken else {operand.storage for operand in failure.operands}
+        view = broken.value if broken else None
+        since = view.clock if view and view.op is not UNSEEN else 0
+        writes = [w for w in context.history.writes if w.bumped_version and w.storage in storages and w.clock > since]
+        write = (writes[0] if since else writes[-1]) if writes else None
+    elif write is not None and write.aliases:
+        view = next((v for v in write.aliases if _is_restricted(v)), write.aliases[0])
+    if write is None:
+        return []
+    writing = Writing.of(write, context)
+    kind = _kind_of_view(failure.message, view)
+    name = quoted(writing.name, "this")
+    message = f"writing to {name} invalidates {kind}" if is_late else f"{name} is {kind}, and is written in place"
+    story = Story(NAME, message, writing.cause, write.step)
+    writing.tell_option(story)
+    is_told = any(value is view for _, _, value in writing.alias_events())
+    if view is not None and view.op is not UNSEEN and not is_told:
+        maker = "a full backward hook" if view.op.name.startswith(_HOOK) else op_words(view.op.name)
+        story.then(view.stack, f"{maker} returns a view whose graph cannot be rewritten", view.step)
+    writing.tell(
+        story, "this writes to the memory that it views" if is_late else "this writes to it, and raises", context
+    )
+    if is_late:
+        story.then(failure.stack, "this uses the view, and raises", failure.step)
+    if "no_grad" in failure.message and not is_late:
+        story.help("if the write is no part of the graph, do it with grad off too", "no-grad", writing.syntax)
+    writing.suggest_new_tensor(story)
+    if view is not None and view.op is not UNSEEN and not is_told:
+        story.help("make a copy instead of a view", "clone-result", view.stack, goal=KEEP_VALUES)
+    return [story.finding]
+
+
+def _is_restricted(value: Value) -> bool:
+    return value.grad_off is not None or value.op.name.endswith(("apply", "chunk", "split", "unbind"))
+
+
+def _kind_of_view(message: str, view: Value | None) -> str:
+    if _HOOK in message:
+        return "a view made by a full backward hook"
+    if "custom Function" in message:
+        return "a view returned by a custom Function"
+    if "no_grad" in message or "inference mode" in message:
+        return "a view made with grad off"
+    return (
+        f"one of several views from {op_words(view.op.name)}"
+        if view and _is_restricted(view)
+        else "one of several views"
+    )
+
+
+RULE = Rule(
+    NAME,
+    "a view whose graph PyTorch cannot rewrite is written in place, or its base is",
+    why="""
+        After a write to a view or its base, PyTorch rebuilds the view's graph. It cannot do that for the results
+        of `chunk`, `split` and `unbind` (iterating over a tensor unbinds it), for views made under `no_grad`, or
+        for views that a custom Function returns. A full backward hook puts its module's output through such a
+        Function. The error comes at the write, or later when the view is used.
+
+        Write to a new tensor, or clone the view first.
+    """,
+    faulty="""
+        mean, spread = nn.Linear(2, 4)(torch.randn(3, 2)).chunk(2, dim=1)
+        spread.clamp_(-1, 1)
+        (mean * spread).sum().backward()
+    """,
+    repaired="""
+        mean, spread = nn.Linear(2, 4)(torch.randn(3, 2)).chunk(2, dim=1)
+        spread = spread.clamp(-1, 1)
+        (mean * spread).sum().backward()
+    """,
+    leaves_alone="Writes to ordinary slices and reshapes.",
+    cannot_see="Views made inside compiled code or TorchScript.",
+    signs=re.compile("is a view and|A view was created in"),
+    explain=explain,
+)

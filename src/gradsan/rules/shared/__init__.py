@@ -1,0 +1,1 @@
+"""What several rules use to find a cause and to put it into words."""

@@ -1,0 +1,132 @@
+"""What the rules about missing gradients share: finding a cut, and saying how to undo it."""
+
+from collections.abc import Iterable, Sequence
+
+from gradsan.history.log import History
+from gradsan.history.tracing import ancestors, nearest_cuts
+from gradsan.history.values import UNSEEN, Role, Value
+from gradsan.rules.shared.story import Story
+from gradsan.rules.shared.words import op_words
+from gradsan.source.flow import flows, grad_switch_around
+from gradsan.source.syntax import Syntax, called_name, innermost
+
+GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
+COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "__eq__", "__ne__", "isnan", "isfinite", "isinf"})
+REENTRANT = "CheckpointFunction.apply"
+COPYING = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"})
+DETACHING = frozenset({"detach", "detach_", "data", "set.data"})
+_MOST_SINKS = 400
+
+
+def escapes_into(values: Sequence[Value], history: History, *, anywhere: bool = False) -> list[Value]:
+    """The values handed to Python or NumPy that, going by the source, come back in one of `values`.
+
+    They come back as new tensors, or with `anywhere` also as arguments and indices.
+    """
+    sinks = {value.stack: value for value in values if value.leaf is None and (anywhere or not value.inputs)}
+    sinks |= {value.stack: value for value in values if value.op.name in COPYING}
+    found: dict[object, list[Value]] = {}
+    for escape in history.escapes:
+        if escape.step >= history.step - 1 and escape.inputs:
+            found.setdefault(escape.stack, []).append(escape)
+    nearest = list(sinks.values())[:_MOST_SINKS]
+    return [
+        escape
+        for escapes in found.values()
+        if any(_may_reach(escapes[0], sink) for sink in nearest)
+        for escape in escapes
+    ]
+
+
+def _may_reach(escape: Value, sink: Value) -> bool:
+    # Where both lie inside one call into a library, the user's source says nothing about them.
+    is_in_same_call = sink.stack[-len(escape.stack) :] == escape.stack
+    return sink.clock > escape.clock and not is_in_same_call and flows(escape.stack, sink.stack)
+
+
+def cuts_before(roots: Iterable[Value], history: History, *, anywhere: bool = False) -> list[Value]:
+    """The cuts between the roots and what they were computed from, those on first arguments first."""
+    roots = list(roots)
+    return nearest_cuts([*roots, *escapes_into(list(ancestors(roots)), history, anywhere=anywhere)])
+
+
+def switch_of(cut: Value) -> tuple[Syntax, Syntax] | None:
+    """If grad was off: the block, decorator or call that switched it off, and the line that it covers."""
+    if cut.grad_off is None or cut.op.name in DETACHING:
+        return None
+    around = grad_switch_around(cut.stack, GRAD_SWITCHES)
+    if around is None and cut.grad_off and _is_bare_switch(innermost(cut.grad_off)):
+        return innermost(cut.grad_off), innermost(cut.stack)
+    return around
+
+
+def _is_bare_switch(syntax: Syntax) -> bool:
+    return syntax.node is None or not hasattr(syntax.statement, "body")
+
+
+def _is_deep_copy(cut: Value) -> bool:
+    return called_name(innermost(cut.stack).node) == "deepcopy"
+
+
+def is_sample(cut: Value) -> bool:
+    return cut.grad_off is not None and ".sample(" in "".join(innermost(cut.stack).place.source)
+
+
+def cut_words(cut: Value) -> str:
+    name = cut.op.name
+    if name == REENTRANT:
+        return "a reentrant checkpoint builds no graph when none of its inputs requires grad"
+    if name == "autograd.grad":
+        return "without `create_graph=True` these gradients are constants"
+    if _is_deep_copy(cut):
+        return "a deep copy has no graph to its original"
+    if name in DETACHING:
+        return f"{op_words(name)} drops the graph"
+    if is_sample(cut):
+        return "a sample has no graph"
+    if cut.grad_off is not None:
+        return "this runs with grad switched off"
+    if name in COPYING:
+        return f"{op_words(name)} takes the numbers and drops the graph"
+    if cut.op.role is Role.ESCAPE:
+        return f"{op_words(name)} gives plain numbers, without a graph"
+    if name in COMPARISONS:
+        return "a comparison has no derivative"
+    if cut.op.flat:
+        return f"the derivative of {op_words(name)} is zero everywhere"
+    return f"{op_words(name)} has no derivative" if cut.op is not UNSEEN else "this has no graph"
+
+
+def tell_cut(story: Story, cut: Value) -> None:
+    switch = switch_of(cut)
+    if switch is not None:
+        story.then(switch[0], "grad is switched off here").then(switch[1], "so this builds no graph", cut.step)
+    else:
+        story.then(cut.stack, cut_words(cut), cut.step)
+
+
+def suggest_joining(story: Story, cut: Value) -> None:
+    name, switch = cut.op.name, switch_of(cut)
+    if name == REENTRANT:
+        story.help("use the non-reentrant form", "set-keyword", cut.stack, name="use_reentrant", value="False")
+    elif name == "autograd.grad":
+        story.help("differentiate through the gradients", "set-keyword", cut.stack, name="create_graph", value="True")
+    elif switch is not None:
+        story.help("leave grad on for what the loss is computed from", "remove-statement", switch[0])
+    elif _is_deep_copy(cut):
+        story.help("to differentiate through a copy of a model, use `torch.func.functional_call` with cloned weights")
+    elif is_sample(cut):
+        story.help("draw a differentiable sample", "replace-name", cut.stack, old="sample", new="rsample")
+    elif name in COPYING or name in DETACHING or cut.op.role is Role.ESCAPE:
+        if "numpy" in "".join(innermost(cut.stack).place.source):
+            story.help(
+                "compute this with PyTorch's operations, or wrap it in a `torch.autograd.Function` with a backward"
+            )
+            return
+        if name not in DETACHING:
+            story.help("join the tensors with `torch.stack`, which keeps their graphs", "stack", cut.stack)
+        story.help("keep the graph: pass on the tensor itself", "remove-cut", cut.stack)
+    else:
+        story.help(
+            "use a smooth stand-in (softmax for argmax, sigmoid for a threshold), or a straight-through estimator"
+        )

@@ -1,0 +1,93 @@
+"""Puts records into the user's words."""
+
+import ast
+import os
+import re
+from collections.abc import Sequence
+
+from gradsan.history.events import Write
+from gradsan.history.values import UNSEEN, Leaf, Value
+from gradsan.rules.base import Context
+from gradsan.source.syntax import Syntax, called_name, innermost, short_text
+
+_SPOKEN = {
+    "__getitem__": "indexing",
+    "__setitem__": "this assignment",
+    "set.data": "`.data =`",
+    "set.requires_grad": "`requires_grad =`",
+    "data": "`.data`",
+    "tensor": "`torch.tensor`",
+    "__array__": "NumPy",
+}
+_NAMES_SHOWN = 3
+
+
+def quoted(name: str | None, fallback: str = "a tensor") -> str:
+    return f"`{name}`" if name else fallback
+
+
+def op_words(name: str) -> str:
+    return _SPOKEN.get(name) or f"`{name.strip('_') if name.startswith('__') else name}`"
+
+
+def node_words(name: str) -> str:
+    """`SigmoidBackward0` as `sigmoid`."""
+    bare = re.sub(r"Backward\d*$", "", name.rpartition("::")[2])
+    return f"`{re.sub(r'(?<=[a-z0-9])(?=[A-Z])', '_', bare).lower()}`"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def value_name(value: Value, context: Context) -> str | None:
+    """The variable that a value was assigned to, or its parameter's path."""
+    if value.leaf is not None and (name := context.names.of_leaf(value.leaf)):
+        return name
+    return None if value.op is UNSEEN else innermost(value.stack).assigned_name()
+
+
+def leaf_words(leaf: Leaf, context: Context) -> str:
+    name = context.names.of_leaf(leaf) or innermost(leaf.born).assigned_name()
+    return quoted(name, f"a {leaf.description} {'parameter' if leaf.is_parameter else 'leaf'}")
+
+
+def leaves_words(leaves: Sequence[Leaf], context: Context) -> str:
+    leaves = sorted(leaves, key=lambda leaf: leaf.born_clock)
+    names = list(dict.fromkeys(leaf_words(leaf, context) for leaf in leaves[:_NAMES_SHOWN]))
+    if len(leaves) > len(names):
+        return f"{', '.join(names)} and {len(leaves) - len(names)} more"
+    return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
+
+
+def written_name(syntax: Syntax) -> str | None:
+    """What a write in the user's own code writes to."""
+    node: ast.AST | None = syntax.node
+    if isinstance(node, ast.AugAssign):
+        return short_text(node.target)
+    if isinstance(node, ast.Subscript):
+        return short_text(node.value)
+    if isinstance(node, ast.Attribute):
+        return short_text(node.value)
+    if not isinstance(node, ast.Call):
+        return None
+    out = next((keyword.value for keyword in node.keywords if keyword.arg == "out"), None)
+    if out is not None:
+        return short_text(out)
+    is_method = isinstance(node.func, ast.Attribute) and not re.match(
+        r"(torch|F|nn|init|dist)\b", ast.unparse(node.func)
+    )
+    if is_method and called_name(node).endswith("_"):
+        while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_"):
+            node = node.func.value
+        return short_text(node)
+    return short_text(node.args[0]) if node.args and isinstance(node.args[0], ast.Name | ast.Attribute) else None
+
+
+def library_words(write: Write) -> str | None:
+    """Where a write really is, if the user's line only calls it."""
+    entry = write.caller
+    if entry is None or entry.is_user or not entry.package:
+        return None
+    where = f"{os.path.basename(entry.code.co_filename)}:{entry.line}"
+    return f"the write itself is {op_words(write.op)} in {entry.package} ({entry.code.co_qualname}, {where})"

@@ -1,0 +1,89 @@
+"""What the rules about in-place writes share: where a write is, through which alias, and how to avoid it."""
+
+import ast
+from dataclasses import dataclass
+
+from gradsan.history.events import Write
+from gradsan.history.failures import Failure
+from gradsan.history.values import UNSEEN, Value
+from gradsan.rules.base import Context
+from gradsan.rules.shared.story import KEEP_VALUES, Story
+from gradsan.rules.shared.words import library_words, op_words, quoted, value_name, written_name
+from gradsan.source.syntax import Syntax, innermost
+
+
+@dataclass
+class Writing:
+    """A write, located in the source."""
+
+    write: Write
+    syntax: Syntax
+    # Where the writing module was built, or else `syntax`.
+    cause: Syntax
+    name: str | None
+
+    @classmethod
+    def of(cls, write: Write, context: Context) -> "Writing":
+        syntax = innermost(write.stack)
+        if isinstance(syntax.statement, ast.AugAssign) and isinstance(syntax.node, ast.Subscript):
+            syntax = syntax.whole_statement()
+        is_own = write.caller is None or write.caller.is_user
+        name = written_name(syntax) if is_own else None
+        if name is None and write.aliases:
+            name = value_name(write.aliases[0], context)
+        return cls(write, syntax, innermost(write.module_built) if write.module_built else syntax, name)
+
+    def alias_events(self) -> list[tuple[Syntax, str, Value]]:
+        """How the written tensor came to share its memory, oldest first."""
+        events = []
+        for value in self.write.aliases[::-1]:
+            if value is not self.write.aliases[-1] and value.op is not UNSEEN:
+                syntax = innermost(value.stack)
+                name = quoted(syntax.assigned_name(), "the result")
+                shares = f"{name} shares its memory: {op_words(value.op.name)} makes no copy"
+                events.append((syntax, shares, value))
+            if value.marks and value.marks.returned_by:
+                op, stack = value.marks.returned_by
+                syntax = innermost(stack)
+                if self.name and syntax.assigned_name() == self.name:
+                    events.append(
+                        (syntax, f"{op_words(op.name)} makes no copy here: `{self.name}` is the same tensor", value)
+                    )
+        by_statement = {syntax.statement or syntax: (syntax, label, value) for syntax, label, value in events}
+        return [event for statement, event in by_statement.items() if statement is not self.syntax.statement][-2:]
+
+    def tell_option(self, story: Story) -> None:
+        if self.write.module_built:
+            option = (
+                "`max_norm` rescales its weight" if self.write.op.startswith("embedding") else "it is built to work"
+            )
+            story.then(self.cause, f"{option} in place")
+
+    def tell(self, story: Story, label: str, context: Context) -> None:
+        for syntax, text, value in self.alias_events():
+            story.then(syntax, text, value.step)
+        story.then(self.syntax, label, self.write.step)
+        story.finding.module = context.names.of_module(self.write.module)
+        if not self.write.module_built and (inside := library_words(self.write)):
+            story.note(inside)
+
+    def suggest_new_tensor(self, story: Story, cost: str = "") -> None:
+        if self.write.caller is None or self.write.caller.is_user or self.write.module_built:
+            story.help(f"write to a new tensor{cost}", "out-of-place", self.cause, goal=KEEP_VALUES)
+        if self.write.caller is None or self.write.caller.is_user:
+            story.help(f"write to a copy{cost}", "clone-before-write", self.syntax, goal=KEEP_VALUES)
+        for syntax, _, _ in self.alias_events()[-1:]:
+            story.help(f"make a copy instead of an alias{cost}", "clone-result", syntax, goal=KEEP_VALUES)
+
+
+def refused_write(failure: Failure, context: Context) -> Write | None:
+    """The write that PyTorch raised at. For one that no hook saw, only its place is known."""
+    if failure.write is not None:
+        return failure.write
+    if failure.function is not None:
+        storages = {operand.storage for operand in failure.operands}
+        inside = (w for w in context.history.writes if w.clock > failure.began and w.op != "mark_dirty")
+        return next((write for write in inside if write.storage in storages), None)
+    if failure.operands or failure.backward:
+        return None
+    return Write("write", failure.raised_at, None, 0, 0, 0, 0, failure.step)

@@ -1,0 +1,1 @@
+"""The rules that find a fault which PyTorch does not report."""

@@ -1,0 +1,170 @@
+import ast
+
+from gradsan.findings.graph import Saved
+from gradsan.history.events import Update, Write
+from gradsan.history.evidence import ChangedSave
+from gradsan.history.failures import Overwritten
+from gradsan.history.stacks import Stack
+from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.rules.raised.saved_tensor_modified import saving_words, suggest_keeping, suggest_reordering
+from gradsan.rules.shared.graphs import around_call
+from gradsan.rules.shared.story import KEEP_VALUES, Story
+from gradsan.rules.shared.words import leaf_words, leaves_words, quoted
+from gradsan.rules.shared.writing import Writing
+from gradsan.sketch.nodes import overwritten
+from gradsan.source.arrays import find_array_write
+from gradsan.source.syntax import Syntax, called_name, definition_of, innermost
+
+NAME = "hidden-write"
+_READS = "backward reads the new values, and PyTorch says nothing"
+
+
+class HiddenWrite(Tracker):
+    events = (ChangedSave,)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._told: set[Stack] = set()
+
+    def observed(self, event: object) -> None:
+        if not isinstance(event, ChangedSave):
+            return
+        culprit = event.culprit
+        place = (culprit if isinstance(culprit, tuple) else culprit.stack)[:1]
+        if place in self._told:
+            return
+        self._told.add(place)
+        if event.route == "ctx":
+            story = _tell_attribute(event)
+        elif isinstance(culprit, Update):
+            story = _tell_step(event, culprit, self.context)
+        elif isinstance(culprit, Write):
+            story = _tell_write(event, culprit, self.context)
+        else:
+            story = _tell_array(event, culprit)
+        story.then(event.backward.stack, _READS, event.backward.step)
+        affected = [leaf for leaf in event.affected if leaf in event.backward.reached] or event.affected
+        if affected:
+            story.note(f"the wrong gradient reaches {leaves_words(affected, self.context)}")
+        saved = Saved(event.name, event.description, event.size, "overwritten")
+        story.finding.graph = around_call(
+            event.backward.roots, event.maker, overwritten(event.name), self.context, saved
+        )
+        self.context.report(story.finding)
+
+
+def _headline(name: str, how: str) -> str:
+    return f"{name} is overwritten {how} before backward reads it, so the gradient is silently wrong"
+
+
+def _tell_save(story: Story, event: ChangedSave) -> Story:
+    saving = saving_words(event.node, event.name, event.description, event.maker)
+    return story.then(event.maker.stack, saving, event.maker.step) if event.maker else story.note(saving)
+
+
+def _tell_write(event: ChangedSave, write: Write, context: Context) -> Story:
+    writing = Writing.of(write, context)
+    how = "in place"
+    if write.op.startswith("dist."):
+        how = "by a collective"
+    elif write.op == "set.data" or any(alias.op.name == "data" for alias in write.aliases):
+        how = "through `.data`"
+    name = (
+        leaf_words(event.owner, context) if event.owner else quoted(writing.name and writing.name.removesuffix(".data"))
+    )
+    story = _tell_save(Story(NAME, _headline(name, how), writing.cause, write.step), event)
+    writing.tell(story, "this changes it, unseen by PyTorch's version check", context)
+    if event.owner is not None and event.owner.applied is not None and event.owner.applied.by is write.caller:
+        suggest_reordering(story, write, event.backward.stack, context)
+    else:
+        saved = Overwritten(event.name, write.storage, 0, event.description, event.size, event.value)
+        suggest_keeping(story, writing, event.maker, saved, event.backward.stack, context)
+    return story
+
+
+def _tell_step(event: ChangedSave, update: Update, context: Context) -> Story:
+    name = leaf_words(event.owner, context) if event.owner else "a parameter"
+    story = _tell_save(Story(NAME, _headline(name, "by a fused optimizer"), update.stack, update.step), event)
+    story.then(
+        update.stack, f"{update.optimizer.name} updates it; with `fused=True` that raises no version", update.step
+    )
+    suggest_reordering(story, update, event.backward.stack, context)
+    return story
+
+
+def _tell_array(event: ChangedSave, shared: Stack) -> Story:
+    share, write = innermost(shared), find_array_write(shared)
+    story = Story(NAME, _headline("a saved tensor", "through NumPy"), write or share, event.backward.step)
+    sharing = share, "the array and the tensor are the same memory"
+    is_exported = called_name(share.node) == "numpy" or "np." in "".join(share.place.source).partition("(")[0]
+    _tell_save(story, event).then(*sharing) if is_exported else _tell_save(story.then(*sharing), event)
+    if write is not None:
+        story.then(write, "this writes to the array")
+    return story.help("make a copy", "clone-result", share, goal=KEEP_VALUES)
+
+
+def _attribute_store(event: ChangedSave) -> Syntax | None:
+    """The value in `ctx.name = value`."""
+    for code in event.function.forwards if event.function else ():
+        definition = definition_of(code)
+        for node in ast.walk(definition.node) if definition.node else ():
+            if isinstance(node, ast.Assign):
+                targets, values = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
+                values = values if len(values) == len(targets) else [node.value] * len(targets)
+                for target, value in zip(targets, values, strict=True):
+                    if isinstance(target, ast.Attribute) and target.attr == event.name:
+                        return definition.at(value)
+    return None
+
+
+def _tell_attribute(event: ChangedSave) -> Story:
+    assert event.maker is not None
+    store, culprit = _attribute_store(event), event.culprit
+    written = () if isinstance(culprit, tuple) else culprit.stack
+    message = _headline(f"`ctx.{event.name}`", "in place")
+    story = Story(NAME, message, written or store or event.maker.stack, event.backward.step)
+    story.then(store or event.maker.stack, f"`ctx.{event.name}` keeps this {event.description} with no version check")
+    story.then(written, "this overwrites it")
+    message = "use `ctx.save_for_backward`, so that PyTorch raises at such a write"
+    if store is None:
+        return story.help(message)
+    story.help("keep a copy", "clone-result", store, goal=KEEP_VALUES)
+    return story.help(message, "save-for-backward", store, goal=KEEP_VALUES)
+
+
+RULE = Rule(
+    NAME,
+    "a tensor that backward needs was changed behind PyTorch's back",
+    why="""
+        PyTorch notices an overwritten tensor by its version counter. Some writes leave that counter alone: those
+        through `.data` or a NumPy array, `tensor.data = ...`, optimizers built with `fused=True`, and collectives such
+        as `all_reduce`. A tensor kept as a `ctx` attribute is never checked. Backward then uses the new values, and
+        the gradient is wrong with no error.
+
+        gradsan reports this only when it has compared the values, at a node that really ran.
+    """,
+    faulty="""
+        x = torch.randn(4, requires_grad=True)
+        h = torch.sigmoid(x)
+        h.data.mul_(2)
+        h.sum().backward()
+    """,
+    repaired="""
+        x = torch.randn(4, requires_grad=True)
+        h = torch.sigmoid(x)
+        h = h * 2
+        h.sum().backward()
+    """,
+    leaves_alone="""
+        Writes before the save or after the backward, such as initialisation, clipping and moving averages. Writes to
+        other elements of the same storage, and values that are put back, as with sharded weights. Tensors that the
+        formula does not read, such as running statistics, and those that your own saved-tensor hooks packed.
+    """,
+    cannot_see="""
+        Writes by compiled code and C++ extensions. The NumPy statement itself, which is inferred from the source.
+        Of a tensor with more than 8,192 elements, only a sample of 1,024 and the sum are compared. Each line is
+        checked in the first 4 steps in which it runs, then in every 100th, and always once it has touched a saved
+        tensor.
+    """,
+    tracker=HiddenWrite,
+)

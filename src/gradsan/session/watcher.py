@@ -1,0 +1,163 @@
+"""Watches a whole process or a block of it, and sends the findings to a sink."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from types import TracebackType
+from typing import Any
+
+from gradsan.findings.model import Coverage, Finding, Sink
+from gradsan.launch.sink import SpoolSink
+from gradsan.probe import private
+from gradsan.probe.hooks.mode_scope import is_forked_loader_worker
+from gradsan.probe.lacks import announce
+from gradsan.session.monitor import Monitor
+from gradsan.session.verdicts import Verdicts
+from gradsan.settings import Settings
+
+_monitor: Monitor | None = None
+
+
+def active_monitor() -> Monitor | None:
+    """The monitor of the watches that are running, if any are."""
+    return _monitor
+
+
+def _break_in_program() -> None:
+    import pdb
+
+    frame = sys._getframe()
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in {"gradsan", "torch"}:
+        frame = frame.f_back
+    pdb.Pdb(skip=["gradsan.*", "torch.*"]).set_trace(frame)
+
+
+class Watcher:
+    def __init__(self, settings: Settings, sink: Sink) -> None:
+        self._settings, self._sink = settings, sink
+        self.verdicts = Verdicts(settings, sink)
+        self._monitor: Monitor | None = None
+        self._has_error = False
+        self.last_step = settings.steps
+
+    def start(self, *, whole_process: bool = False) -> None:
+        global _monitor
+        if _monitor is None:
+            try:
+                private.self_test()
+            except private.Missing as api:
+                self.verdicts.cover(Coverage(unseen=[announce(str(api), private.EVERYTHING)]))
+                return
+            monitor = Monitor(self._settings)
+            monitor.probe.start()
+            _monitor = monitor
+        self._monitor = _monitor
+        _monitor.subscribers.append(self)
+        self.verdicts.cover(_monitor.coverage)
+        if whole_process:
+            self._follow_process()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        global _monitor
+        monitor = self._monitor
+        if monitor is None:
+            return
+        if error is not None:
+            self.uncaught(error)
+        monitor.probe.guarded(monitor.finish)
+        self._monitor = None
+        monitor.subscribers.remove(self)
+        if not monitor.subscribers:
+            monitor.probe.stop()
+            _monitor = None
+
+    def uncaught(self, error: BaseException) -> None:
+        if self._monitor is not None:
+            self._monitor.probe.guarded(self._monitor.uncaught, error, self)
+
+    def explained(self, error: BaseException, findings: list[Finding]) -> None:
+        """PyTorch is raising `error`, for these reasons."""
+        self._has_error |= bool(findings)
+
+    def established(self, finding: Finding) -> None:
+        """An error or warning was found while the program runs on."""
+        if self._settings.pdb and finding.severity == "error" and not self._has_error and self._monitor is not None:
+            self._has_error = True
+            self._monitor.probe.requests.extend([self._let_findings_show, _break_in_program])
+
+    def _let_findings_show(self) -> None:
+        """The debugger's prompt should come below the finding."""
+        if isinstance(self._sink, SpoolSink):
+            self._sink.wait_until_shown()
+
+    def stepped(self, steps: int) -> None:
+        if steps == self.last_step:
+            self.request_end()
+
+    def request_end(self) -> None:
+        if self._monitor is not None:
+            self._monitor.probe.requests.append(self._end_program)
+
+    def _end_program(self) -> None:
+        self.stop()
+        if threading.current_thread() is threading.main_thread():
+            raise SystemExit(0)
+        # SystemExit would end this thread alone.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        os._exit(0)
+
+    def _follow_process(self) -> None:
+        show_error, show_thread_error = sys.excepthook, threading.excepthook
+
+        def on_error(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+            self.uncaught(error)
+            show_error(kind, error, error.__traceback__)
+            if self._settings.pdb and self._has_error:
+                self.stop()
+                self._let_findings_show()
+                import pdb
+
+                pdb.post_mortem(error.__traceback__)
+
+        def on_thread_error(args: Any) -> None:
+            if args.exc_value is not None:
+                self.uncaught(args.exc_value)
+            show_thread_error(args)
+
+        sys.excepthook, threading.excepthook = on_error, on_thread_error
+        atexit.register(self.stop)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+        self._stop_with_multiprocessing()
+
+    def _after_fork(self) -> None:
+        monitor = self._monitor
+        if monitor is None:
+            return
+        monitor.after_fork()
+        self.verdicts = Verdicts(self._settings, self._sink)
+        if is_forked_loader_worker():
+            self._monitor = None
+            monitor.subscribers.clear()
+            monitor.probe.stop()
+
+    def _stop_with_multiprocessing(self) -> None:
+        """Its children skip `atexit` and `sys.excepthook`."""
+        assert self._monitor is not None
+
+        def run(original: Any, args: Any, kwargs: Any) -> Any:
+            try:
+                original(*args, **kwargs)
+            except BaseException as error:
+                self.stop(error)
+                raise
+            self.stop()
+
+        probe = self._monitor.probe
+        probe.hook_module(
+            "multiprocessing.process", "child processes", lambda m: probe.patches.intercept(m.BaseProcess, "run", run)
+        )

@@ -1,0 +1,168 @@
+"""Finds the place in the source, and the syntax tree there, for a recorded stack."""
+
+import ast
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
+from types import CodeType
+
+from gradsan.findings.model import Place
+from gradsan.history.stacks import Stack, StackEntry
+from gradsan.source.cells import cell_of, is_cell
+from gradsan.source.files import SourceFile, source_of
+
+Located = ast.expr | ast.stmt
+Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Module
+_LONGEST_NAME = 40
+_COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
+# The program may change directory later.
+_FIRST_DIRECTORY = os.getcwd()
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """`file` and `node` are None when the source is unavailable."""
+
+    place: Place
+    file: SourceFile | None = None
+    node: Located | None = None
+
+    def at(self, node: Located) -> "Syntax":
+        """Another node of the same file."""
+        assert self.file is not None
+        span = node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset or 0
+        moved = Syntax(self.place, self.file, node)
+        owners = [n.name for n in moved.outwards() if isinstance(n, ast.FunctionDef | ast.ClassDef) and n is not node]
+        return Syntax(_place(self.file, ".".join(reversed(owners)) or "<module>", *span), self.file, node)
+
+    def inferred(self) -> "Syntax":
+        return replace(self, place=replace(self.place, inferred=True))
+
+    def outwards(self) -> Iterator[ast.AST]:
+        """The node, then each node around it."""
+        node: ast.AST | None = self.node
+        while node is not None and self.file is not None:
+            yield node
+            node = self.file.parents.get(node)
+
+    @property
+    def statement(self) -> ast.stmt | None:
+        return next((node for node in self.outwards() if isinstance(node, ast.stmt)), None)
+
+    @property
+    def scope(self) -> Scope | None:
+        return next((node for node in self.outwards() if isinstance(node, Scope)), None)
+
+    def whole_statement(self) -> "Syntax":
+        statement = self.statement
+        return self if statement is None or hasattr(statement, "body") else self.at(statement)
+
+    def assigned_name(self) -> str | None:
+        """The variable or attribute that this expression is assigned to."""
+        statement = self.statement
+        if not isinstance(statement, ast.Assign):
+            return None
+        pairs = [(statement.targets[0], statement.value)]
+        if isinstance(statement.targets[0], ast.Tuple):
+            pairs = list(zip(statement.targets[0].elts, getattr(statement.value, "elts", ()), strict=False))
+        return next((short_text(target) for target, value in pairs if value is self.node), None)
+
+
+def short_text(node: ast.AST | None) -> str | None:
+    text = ast.unparse(node) if node is not None else ""
+    return text if 0 < len(text) <= _LONGEST_NAME else None
+
+
+def called_name(node: ast.AST | None) -> str:
+    """`f` for `f(...)`, `a.b.f(...)` and a bare `a.f`."""
+    function = node.func if isinstance(node, ast.Call) else node
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+@lru_cache(maxsize=4096)
+def _positions(entry: StackEntry) -> tuple[int | None, int | None, int | None, int | None]:
+    return next(islice(entry.code.co_positions(), max(entry.offset, 0) // 2, None))
+
+
+def syntax_of(entry: StackEntry) -> Syntax:
+    syntax = _observed(entry)
+    return syntax.inferred() if entry.is_inferred else syntax
+
+
+def _observed(entry: StackEntry) -> Syntax:
+    code = entry.code
+    file = source_of(code)
+    if file is None:
+        return Syntax(Place(_file_of(code), entry.line, function=code.co_qualname))
+    return _located(entry, file)
+
+
+@lru_cache(maxsize=4096)
+def _located(entry: StackEntry, file: SourceFile) -> Syntax:
+    function = entry.code.co_qualname.replace(".<locals>", "").split(".<")[0]
+    line, end_line, start, end = _positions(entry)
+    if line is None or end_line is None or start is None or end is None or not 0 < end_line <= len(file.lines):
+        source = tuple(file.lines[entry.line - 1 : entry.line])
+        return Syntax(Place(_path(file.name), entry.line, function=function, source=source))
+    node = _smallest_around(file.tree, (line, start), (end_line, end))
+    syntax = Syntax(_place(file, function, line, end_line, start, end), file, node)
+    # Entering a block is attributed to the whole block.
+    if isinstance(node, ast.With):
+        return syntax.at(node.items[0].context_expr)
+    return syntax.at(node.iter) if isinstance(node, ast.For) else syntax
+
+
+def innermost(stack: Stack) -> Syntax:
+    return syntax_of(stack[0]) if stack else Syntax(Place("<unknown>", 0))
+
+
+def frames_of(stack: Stack) -> list[Syntax]:
+    """One node for each function on the stack, innermost first. A comprehension counts as its function."""
+    return [
+        syntax_of(entry)
+        for index, entry in enumerate(stack)
+        if not (
+            index and stack[index - 1].code.co_name in _COMPREHENSIONS and stack[index - 1].code in entry.code.co_consts
+        )
+    ]
+
+
+def definition_of(code: CodeType) -> Syntax:
+    """The `def` of a function, placed at its name."""
+    file = source_of(code)
+    unquoted = Syntax(Place(_file_of(code), code.co_firstlineno, function=code.co_qualname))
+    for node in ast.walk(file.tree) if file else ():
+        if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+            continue
+        if file and min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
+            end = node.col_offset + len(f"def {node.name}".encode())
+            return Syntax(_place(file, code.co_qualname, node.lineno, node.lineno, node.col_offset, end), file, node)
+    return unquoted
+
+
+def _file_of(code: CodeType) -> str:
+    cell = cell_of(code)
+    return cell.name if cell else _path(code.co_filename)
+
+
+def _path(name: str) -> str:
+    return name if name.startswith("<") or is_cell(name) else os.path.normpath(os.path.join(_FIRST_DIRECTORY, name))
+
+
+def _place(file: SourceFile, function: str, line: int, end_line: int, start: int, end: int) -> Place:
+    source = tuple(file.lines[line - 1 : end_line])
+    return Place(
+        _path(file.name), line, file.column(line, start), end_line, file.column(end_line, end), function, source
+    )
+
+
+def _smallest_around(tree: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> Located | None:
+    best = None
+    # Breadth first, so the last match is the deepest.
+    for node in ast.walk(tree):
+        if isinstance(node, Located) and (node.lineno, node.col_offset) <= start:
+            is_around = (node.end_lineno or 0, node.end_col_offset or 0) >= end
+            best = node if is_around else best
+    return best

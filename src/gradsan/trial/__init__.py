@@ -1,5 +1,0 @@
-"""The watched process's end of a rerun for `gradsan fix`: seeded, bounded, and recorded for comparison."""
-
-from gradsan.trial.watcher import TrialWatcher
-
-__all__ = ["TrialWatcher"]

@@ -8,7 +8,7 @@ import torch
 from gradsan.findings.model import Event, Finding
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import UNSEEN, Value
+from gradsan.history.values import Value
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import name_of
 from gradsan.probe.graph.walk import DEEPEST, Walk, walk_graph
@@ -20,6 +20,7 @@ from gradsan.rules.shared.words import counted, node_words, op_words, quoted
 from gradsan.session.monitor import Monitor
 from gradsan.session.watcher import active_monitor
 from gradsan.source.syntax import Syntax, innermost
+from gradsan.torchfacts.operators import UNSEEN
 
 _FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn"})
 _MOST_SHOWN = 12

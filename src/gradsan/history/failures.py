@@ -1,5 +1,6 @@
 """What the probe saw when PyTorch raised."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -7,9 +8,7 @@ from gradsan.findings.graph import Saved
 from gradsan.history.events import Backward, Write
 from gradsan.history.stacks import Stack
 from gradsan.history.values import Leaf, Value
-
-# Stands for PyTorch's message where it gives none.
-MISSING_GRAD = "the .grad of a non-leaf is None"
+from gradsan.torchfacts.errors import ErrorKind
 
 
 @dataclass(eq=False)
@@ -68,8 +67,9 @@ class Operand:
 
 @dataclass(eq=False)
 class Failure:
-    kind: str
+    type_name: str
     message: str
+    kinds: Mapping[ErrorKind, tuple[str, ...]]
     stack: Stack
     step: int
     # The user's frames from the raising line outwards, which differ from `stack` for errors in callbacks.

@@ -2,46 +2,13 @@
 
 import weakref
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 from gradsan.history.stacks import Stack
+from gradsan.torchfacts.operators import Op
 
 if TYPE_CHECKING:
     from gradsan.history.events import Applied, Backward
-
-
-class Role(Enum):
-    """What a call means for data flow."""
-
-    COMPUTE = auto()
-    # Reads no values: `size`, `dtype`, hooks, printing.
-    IGNORE = auto()
-    # Takes only the shape of its tensor arguments: `zeros_like`.
-    CREATE = auto()
-    # Takes only the shape or type of all but its first argument: `view_as`, `to`.
-    CONVERT = auto()
-    # Hands the values to Python or NumPy.
-    ESCAPE = auto()
-    WRITE = auto()
-    # Has a handler of its own.
-    SPECIAL = auto()
-
-
-@dataclass(eq=False, slots=True)
-class Op:
-    """A kind of call."""
-
-    name: str
-    role: Role = Role.COMPUTE
-    # Its result can share memory with its first argument.
-    aliases: bool = False
-    # Its derivative is zero everywhere.
-    flat: bool = False
-
-
-# A tensor that was first seen as an argument: its stack is that of its first use.
-UNSEEN = Op("unseen")
 
 
 class Handle(weakref.ref[Any]):

@@ -3,7 +3,6 @@
 Each is looked up once, at import. One that is missing gets a stand-in, and `missing` says what that costs.
 """
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,6 +13,9 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
+
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.operators import name_set
 
 # What can be lost.
 EVERYTHING = "all checks"
@@ -90,7 +92,13 @@ ARE_SAVES_OPAQUE = not (hasattr(SAVED_TENSOR, "data") and hasattr(SAVED_TENSOR, 
 if ARE_SAVES_OPAQUE:
     _register_hooks: Any = _find("_C._autograd.SavedTensor.register_hooks", SAVED_TENSORS)
     _top_hooks: Any = _find("_C._autograd._top_saved_tensors_default_hooks", SAVED_TENSORS)
-VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
+# Names that are only compared with those of calls, types and nodes.
+IGNORED_CALLS = name_set("""
+    _is_view _is_zerotensor _typed_storage _coalesced_ _has_compatible_shallow_copy_type _record_function_enter_new
+    _record_function_exit
+""")
+SET_GRAD_MODE = "_set_grad_enabled"
+UNNAMED_NODE = "CppFunction"
 ENGINE_ENTRY = "_engine_run_backward"
 THREAD_ENTRY = "_bootstrap_inner"
 REPLICA_ENTRY = "_pre_forward"
@@ -166,7 +174,7 @@ def _opaque_complaints(node: Any, slot: SavedSlot, entries: list[Any]) -> list[t
             getattr(node, slot.checked)
     except RuntimeError as error:
         message = str(error)
-    if not VERSIONS.search(message):
+    if not ErrorKind.SAVED_VERSIONS.search(message):
         return [(None, message)] if message else []
     if key not in node.metadata:
         tensors: list[Any] = []
@@ -218,7 +226,7 @@ def is_freed(node: Any, slot: SavedSlot) -> bool:
             try:
                 entry.unpack()
             except RuntimeError as error:
-                return "second time" in str(error)
+                return bool(ErrorKind.GRAPH_FREED.search(str(error)))
     return False
 
 

@@ -97,7 +97,7 @@ class Check:
         for other in fresh:
             if _line(other.cause) in near and other.rule == finding.rule:
                 raise _Rejection("the finding is still there")
-            is_related = _line(other.cause) in near or self._shares_subject(other, changes, after)
+            is_related = _line(other.cause) in near or self._shares_subject(other, remedy, after)
             if is_related or not may_uncover:
                 raise _Rejection(f"it brings a new finding, {other.rule}: {other.message}")
         is_explained = any(other.severity == "error" for other in after.alarms)
@@ -109,10 +109,10 @@ class Check:
             return "the finding is gone, and the program goes on to another fault"
         return f"the finding is gone, and no new one appears in {counted(after.progress, 'backward pass')}"
 
-    def _shares_subject(self, other: Finding, changes: Sequence[Change], after: Rerun) -> bool:
+    def _shares_subject(self, other: Finding, remedy: Remedy, after: Rerun) -> bool:
         """Whether a finding is the old fault in a new form, as when `retain_graph=True` leaves a stale value."""
-        edited = _edited_lines(changes)
-        if any("retain_graph" in line for change in changes for line in change.new):
+        edited = _edited_lines(remedy.changes)
+        if remedy.options.get("name") == "retain_graph":
             return other.rule in {"stale-value", "graph-leak", *_WRITES}
         is_silent = not after.failed
         return is_silent and other.rule == "gradient-cut" and any(_line(e.place) in edited for e in other.events[:2])

@@ -1,6 +1,5 @@
 """What every rule is made of."""
 
-import re
 import textwrap
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ from gradsan.history.events import Backward
 from gradsan.history.failures import Failure
 from gradsan.history.log import History
 from gradsan.history.values import Leaf, Value
+from gradsan.torchfacts.errors import ErrorKind
 
 
 class Names(Protocol):
@@ -92,8 +92,8 @@ class Rule:
     cannot_see: str
     # Points to a component of `gradsan.recipes` that avoids this fault.
     recipe: str = ""
-    # Matches the messages of the errors that it may explain. It decides from the evidence, not from the text.
-    signs: re.Pattern[str] | None = None
+    # The errors that `explain` is asked about.
+    errors: tuple[ErrorKind, ...] = ()
     explain: Callable[[Failure, Context], list[Finding]] | None = None
     tracker: type[Tracker] | None = None
 

@@ -58,12 +58,12 @@ RULES: dict[str, Rule] = {rule.name: rule for rule in _ALL}
 
 
 def is_autograd_error(message: object) -> bool:
-    return isinstance(message, str) and any(rule.signs and rule.signs.search(message) for rule in _ALL)
+    return isinstance(message, str) and any(kind.search(message) for rule in _ALL for kind in rule.errors)
 
 
 def explain(failure: Failure, context: Context, on_fault: Callable[[str, Exception], None]) -> list[Finding]:
     """The findings of the first rule that can tell what happened."""
-    fitting = [rule for rule in _ALL[:-1] if rule.signs and rule.signs.search(failure.message)]
+    fitting = [rule for rule in _ALL[:-1] if not failure.kinds.keys().isdisjoint(rule.errors)]
     # Whatever else goes wrong in or around a custom Function is a matter of its contract.
     for rule in dict.fromkeys([*fitting, function_contract.RULE, unexplained.RULE]):
         try:

@@ -1,7 +1,6 @@
 """Wires probe, history and rules together. A process has one monitor, shared by all its watchers."""
 
 import os
-import re
 import sys
 import threading
 import time
@@ -20,11 +19,10 @@ from gradsan.rules.base import Context, Tracker
 from gradsan.session.schedule import WINDOW, Schedule
 from gradsan.session.verdicts import Token, Verdicts, token_of
 from gradsan.settings import Settings
+from gradsan.torchfacts.errors import ErrorKind
 
 _COVERAGE_SECONDS = 1.0
 _EARLY_PASSES = 20
-# Failures of memory, a device or another rank surface in backward, but are not autograd's.
-_OUTSIDE = re.compile(r"^OutOfMemoryError|^Dist\w*Error|^AcceleratorError|gloo/|NCCL|by peer")
 
 
 class Subscriber(Protocol):
@@ -64,7 +62,9 @@ class Monitor:
         self._listeners = {}
 
     def concerns(self, error: BaseException, *, in_backward: bool = False) -> bool:
-        if not isinstance(error, Exception) or _OUTSIDE.search(f"{type(error).__name__} {error.args[:1]}"):
+        if not isinstance(error, Exception) or ErrorKind.OUTSIDE_AUTOGRAD.search(
+            f"{type(error).__name__} {error.args[:1]}"
+        ):
             return False
         return in_backward or (bool(error.args) and catalog.is_autograd_error(error.args[0]))
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from gradsan.findings.graph import GraphData, GraphNode, Saved
-from gradsan.history.values import UNSEEN, Value
+from gradsan.history.values import Value
 from gradsan.sketch.draft import NEIGHBOURHOOD, Draft, LeafNames, finish
+from gradsan.torchfacts.operators import UNSEEN
 
 CUT = "values pass here, but gradients do not"
 _MOST_CALLS = 20_000

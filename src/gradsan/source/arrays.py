@@ -17,7 +17,7 @@ def find_array_write(shared: Stack) -> Syntax | None:
     if syntax is None or syntax.file is None or syntax.scope is None or not isinstance(syntax.node, ast.Call):
         return None
     is_wrapped = called_name(syntax.node) in {"from_numpy", "as_tensor", "asarray", "frombuffer"}
-    is_wrapped &= not ast.unparse(syntax.node.func).startswith(("np.", "numpy."))
+    is_wrapped &= syntax.package_of(syntax.node) != "numpy"
     names = set(target_names(syntax.node.args[:1])) if is_wrapped else reached_names(syntax)
     nodes = ast.walk(syntax.file.tree) if any("." in name for name in names) else own_nodes(syntax.scope)
     writes = [node for node in nodes if isinstance(node, ast.stmt | ast.expr) and names & set(_written(node))]

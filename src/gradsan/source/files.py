@@ -16,6 +16,8 @@ from gradsan.source.cells import cell_of
 _STARTED = time.time()
 # A file saved this shortly before gradsan was imported may have been read by Python earlier still.
 _IMPORT_SECONDS = 600
+# A notebook cell uses these without importing them itself.
+_USUAL_NAMES = dict.fromkeys(("torch", "F", "nn", "init", "dist"), "torch") | {"np": "numpy", "numpy": "numpy"}
 
 
 class SourceFile:
@@ -27,6 +29,16 @@ class SourceFile:
         with muted_warnings():
             self.tree = ast.parse(text, name)
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @cached_property
+    def packages(self) -> dict[str, str]:
+        """The top-level package behind each imported name."""
+        found = dict(_USUAL_NAMES)
+        for node in ast.walk(self.tree):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                found[alias.asname or alias.name.partition(".")[0]] = package
+        return found
 
     @cached_property
     def _compiled(self) -> set[object]:

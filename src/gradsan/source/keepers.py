@@ -15,6 +15,8 @@ from gradsan.source.flow import (
 )
 from gradsan.source.syntax import Syntax, called_name, frames_of
 
+_CACHES = frozenset({"cache", "lru_cache", "cached_property", "cached", "cachedmethod"})
+
 
 @dataclass(frozen=True)
 class Keeper:
@@ -48,7 +50,7 @@ def find_keeper(made: Stack, holders: Collection[str] = ()) -> Keeper | None:
         held = next((name for name in reversed(names) if name in holders), names[-1] if names else None)
         fallback = Keeper(syntax.whole_statement(), held)
         for decorator in getattr(syntax.scope, "decorator_list", ()):
-            if "cache" in called_name(decorator):
+            if called_name(decorator) in _CACHES:
                 return Keeper(syntax.whole_statement(), f"{syntax.place.function}()", cache=syntax.at(decorator))
         if not is_returned(syntax, names):
             break

@@ -23,7 +23,7 @@ _FIRST_DIRECTORY = os.getcwd()
 
 @dataclass(frozen=True)
 class Syntax:
-    """`file` and `node` are None when the source is unavailable."""
+    """A node of the source's syntax tree, and its place. `file` and `node` are None if the source is unavailable."""
 
     place: Place
     file: SourceFile | None = None
@@ -54,6 +54,17 @@ class Syntax:
     @property
     def scope(self) -> Scope | None:
         return next((node for node in self.outwards() if isinstance(node, Scope)), None)
+
+    def keyword(self, name: str) -> ast.expr | None:
+        """The value that this call passes under a name."""
+        return next((each.value for each in getattr(self.node, "keywords", ()) if each.arg == name), None)
+
+    def package_of(self, node: ast.AST | None) -> str | None:
+        """`numpy` for `np.linalg.norm(x)`. None unless the dotted name starts with something imported."""
+        node = node.func if isinstance(node, ast.Call) else node
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        return self.file.packages.get(node.id) if self.file and isinstance(node, ast.Name) else None
 
     def whole_statement(self) -> "Syntax":
         statement = self.statement

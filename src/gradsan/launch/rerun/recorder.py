@@ -12,9 +12,9 @@ from gradsan.history.events import Applied, Backward
 from gradsan.history.values import Leaf
 from gradsan.launch.sink import current_rank
 from gradsan.probe import private
-from gradsan.probe.hooks.engine import GRAD
 from gradsan.probe.state.tensors import is_readable
 from gradsan.rules.base import Context, Tracker
+from gradsan.torchfacts.operators import AUTOGRAD_GRAD
 
 _PROJECTED = 1 << 16
 
@@ -55,7 +55,9 @@ class Recorder(Tracker):
         self._latest = backward
         gradients = self._gradients(backward.reached, unnamed=True)
         if not backward.accumulates:
-            results = [v for v in self.context.history.page[-1000:] if v.op is GRAD and v.clock > backward.clock]
+            results = [
+                v for v in self.context.history.page[-1000:] if v.op is AUTOGRAD_GRAD and v.clock > backward.clock
+            ]
             gradients = {f"result {at}": signature(value()) for at, value in enumerate(results)}
         self._write("pass", backward.step, [signature(root()) for root in backward.roots], gradients)
         self._passes_left -= 1

@@ -12,6 +12,7 @@ from gradsan.history.values import Handle, Leaf, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Walk
 from gradsan.probe.state.tensors import Tensors, describe
+from gradsan.torchfacts.errors import ErrorKind
 
 
 def saved_by(live: Any, overwritten: frozenset[str] = frozenset()) -> tuple[Saved, ...]:
@@ -25,9 +26,9 @@ def _slots(live: Any, overwritten: frozenset[str]) -> list[tuple[Saved, Any]]:
         try:
             tensors = private.raw_saved(live, slot)
         except RuntimeError as error:
-            if "second time" in str(error):
+            if ErrorKind.GRAPH_FREED.search(str(error)):
                 found.append((Saved(slot.name, state="freed"), None))
-            elif private.VERSIONS.search(str(error)):
+            elif ErrorKind.SAVED_VERSIONS.search(str(error)):
                 found.append((Saved(slot.name, state="overwritten"), None))
             continue
         if not tensors and private.is_freed(live, slot):

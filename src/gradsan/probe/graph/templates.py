@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gradsan.history.events import Backward
 from gradsan.history.stacks import Stack
 from gradsan.history.values import Leaf, Value
-from gradsan.probe.graph.nodes import is_singular, is_tame, risky_nodes
+from gradsan.probe.graph.nodes import is_singular, risky_nodes, stays_finite
 from gradsan.probe.graph.walk import Walk
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Templates:
         accumulators = {id(node.variable): node for node in walk.accumulators}
         covered: set[Any] = set()
         chosen: list[Leaf] = []
-        risky = [node for node in reversed(walk.nodes) if not is_tame(node)]
+        risky = [node for node in reversed(walk.nodes) if not stays_finite(node)]
         for node in risky or islice(walk.nodes, 1):
             if node in covered:
                 continue

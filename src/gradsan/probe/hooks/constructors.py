@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.variable import VariableMeta
 
-from gradsan.history.values import Handle, Op
+from gradsan.history.values import Handle
 from gradsan.probe.state.tensors import PLAIN
+from gradsan.torchfacts.operators import Op
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe

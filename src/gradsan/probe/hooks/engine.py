@@ -10,18 +10,17 @@ import torch
 
 from gradsan.history.events import Backward
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Op
 from gradsan.probe import private
 from gradsan.probe.graph.templates import Template
 from gradsan.probe.graph.walk import Walk, node_of, walk_graph
 from gradsan.probe.sensors.nonfinite import are_finite
 from gradsan.probe.sensors.stale_graphs import find_stale_copies
 from gradsan.probe.state.tensors import tensors_in
+from gradsan.torchfacts.operators import AUTOGRAD_GRAD
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
 
-GRAD = Op("autograd.grad")
 # The compiler differentiates stand-ins for tensors while it traces.
 _TRACED = frozenset({"FakeTensor", "FunctionalTensor"})
 _MOST_SHAPES = 10_000
@@ -211,7 +210,7 @@ class Engine:
         if probe.is_close and not backward.accumulates:
             for tensor in tensors_in(results or ()):
                 if probe.tensors.known(tensor) is None:
-                    value = probe.tensors.note(tensor, GRAD, backward.stack, backward.roots, backward.sequence)
+                    value = probe.tensors.note(tensor, AUTOGRAD_GRAD, backward.stack, backward.roots, backward.sequence)
                     if not value.tracked:
                         value.mark().is_gradient = True
         if not backward.is_close and run.template is not None and not run.endings and not self._met_deep_graph:

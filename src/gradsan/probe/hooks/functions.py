@@ -13,16 +13,15 @@ from torch.autograd.function import BackwardCFunction
 
 from gradsan.history.failures import Function
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import Op
 from gradsan.probe import private
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import tensors_in
+from gradsan.torchfacts.nodes import CHECKPOINT
+from gradsan.torchfacts.operators import Op
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
     from gradsan.probe.sensors.function_checks import FunctionChecks
-
-CHECKPOINT = "CheckpointFunction"
 
 
 def describe_function(kind: Any, stacks: Stacks) -> Function:

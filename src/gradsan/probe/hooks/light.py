@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradsan.history.events import Write
-from gradsan.history.values import Role
 from gradsan.probe import private
 from gradsan.probe.private import has_torch_function, overrides_are_on
 from gradsan.probe.python.patches import ABSENT, exchange
 from gradsan.probe.python.tracebacks import drop_own_frames
-from gradsan.probe.record.ops import IN_PLACE_OPERATORS, classify
+from gradsan.probe.record.ops import classify
 from gradsan.probe.state.tensors import tensors_in
+from gradsan.torchfacts.operators import IN_PLACE_OPERATORS, Role
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe

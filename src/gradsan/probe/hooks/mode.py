@@ -9,11 +9,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Op, Role
 from gradsan.probe import private
 from gradsan.probe.private import next_sequence
 from gradsan.probe.python.tracebacks import drop_own_frames
-from gradsan.probe.record.ops import WRITING_KEYWORDS, classify
+from gradsan.probe.record.ops import classify
+from gradsan.torchfacts.operators import WRITING_KEYWORDS, Op, Role
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -22,7 +22,7 @@ _DETOUR = handle_torch_function.__code__
 _MOST_OPS = 20_000
 _ops: dict[Any, Op] = {}
 _getframe = sys._getframe
-_IGNORE, _WRITE, _SPECIAL = Role.IGNORE, Role.WRITE, Role.SPECIAL
+_IGNORE, _WRITE, _PROPERTY = Role.IGNORE, Role.WRITE, Role.PROPERTY
 
 
 class Mode(TorchFunctionMode):
@@ -58,7 +58,7 @@ class Mode(TorchFunctionMode):
                     entry = stacks.entries.get(id(frame.f_code) + frame.f_lasti) or stacks.entry(frame)
                     call = entry.relay or stacks.relay_for(entry, frame)
                 role = op.role
-                if role is _WRITE or role is _SPECIAL or (kwargs and not WRITING_KEYWORDS.isdisjoint(kwargs)):
+                if role is _WRITE or role is _PROPERTY or (kwargs and not WRITING_KEYWORDS.isdisjoint(kwargs)):
                     pending = probe.writes.before(op, func, args, kwargs, frame)
             except Exception as fault:
                 probe.give_up("recording calls", fault)
@@ -74,7 +74,7 @@ class Mode(TorchFunctionMode):
             self.is_handling = was_handling
         if op is not None and op.role is not _IGNORE and probe.is_close:
             try:
-                if op.role is _SPECIAL:
+                if op.role is _PROPERTY:
                     probe.properties.after(self, op, args, kwargs, result, pending, frame)
                 elif pending:
                     probe.writes.after(self, op, args, kwargs, pending, first)

@@ -7,10 +7,11 @@ from torch import Tensor, is_grad_enabled
 
 from gradsan.history.log import PAGE_SIZE
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Op, Role, Value
+from gradsan.history.values import Value
 from gradsan.probe import private
 from gradsan.probe.private import next_sequence
 from gradsan.probe.state.tensors import PLAIN, tensors_in
+from gradsan.torchfacts.operators import Op, Role
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe

@@ -5,7 +5,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from gradsan.history.events import Backward
-from gradsan.history.failures import MISSING_GRAD, Failure, Function, Operand
+from gradsan.history.failures import Failure, Function, Operand
 from gradsan.history.log import Recent
 from gradsan.history.stacks import Stack
 from gradsan.probe import private
@@ -14,6 +14,7 @@ from gradsan.probe.python.tracebacks import chain_of, traceback_of
 from gradsan.probe.record.postmortem import add_graph
 from gradsan.probe.record.writes import Pending
 from gradsan.probe.state.tensors import describe, tensors_in
+from gradsan.torchfacts.errors import ErrorKind, kinds_in
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -42,7 +43,9 @@ class Failures:
     def _start(self, error: BaseException, operands: Any = (), frame: FrameType | None = None) -> Failure:
         probe = self._probe
         frame = frame or sys._getframe()
-        failure = Failure(type(error).__name__, str(error), probe.stacks.above(frame), probe.history.step)
+        failure = Failure(
+            type(error).__name__, str(error), kinds_in(str(error)), probe.stacks.above(frame), probe.history.step
+        )
         failure.raised_at = probe.stacks.of_error(error, frame)
         failure.operands = [self._operand(tensor, failure.stack) for tensor in tensors_in(operands)]
         return failure
@@ -104,22 +107,31 @@ class Failures:
         probe = self._probe
         if frame is not None and probe.stacks.entry(frame).is_user and not tensor.retains_grad:
             stack = probe.stacks.above(frame)
-            failure = Failure("", MISSING_GRAD, stack, probe.history.step, operands=[self._operand(tensor, stack)])
+            failure = Failure(
+                "",
+                "",
+                {ErrorKind.NON_LEAF_GRAD_READ: ()},
+                stack,
+                probe.history.step,
+                operands=[self._operand(tensor, stack)],
+            )
             self._missing_grad = failure
 
     def uncaught(self, error: BaseException) -> None:
         """For an error that ends the program, and that no hook saw being raised."""
         probe, missing = self._probe, self._missing_grad
         raised_at = probe.stacks.of_error(error)
-        if missing is not None and missing.step == probe.history.step and "NoneType" in str(error):
+        if missing is not None and missing.step == probe.history.step and ErrorKind.NONE_USED.search(str(error)):
             if {entry.code for entry in raised_at} & {entry.code for entry in missing.stack[:2]}:
                 missing.raised_at = raised_at
                 probe.listener.failed(error, missing)
         elif probe.listener.concerns(error) and not _is_from_other_process(error):
-            failure = Failure(type(error).__name__, str(error), raised_at, probe.history.step, raised_at)
+            failure = Failure(
+                type(error).__name__, str(error), kinds_in(str(error)), raised_at, probe.history.step, raised_at
+            )
             probe.listener.failed(error, failure)
 
 
 def _is_from_other_process(error: BaseException) -> bool:
     """Such an error quotes a traceback, and was explained where it happened."""
-    return any("Traceback (most recent call last)" in str(link) for link in chain_of(error))
+    return any(ErrorKind.FROM_OTHER_PROCESS.search(str(link)) for link in chain_of(error))

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from gradsan.history.events import Proposal
 from gradsan.history.tracing import unaliased
-from gradsan.history.values import Role, Value
+from gradsan.history.values import Value
+from gradsan.torchfacts.operators import Role
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -24,7 +25,7 @@ def inherit_marks(probe: "Probe", value: Value) -> None:
         if op.aliases and position == 0:
             if marks.shared_at or marks.gradient_of:
                 value.mark().shared_at, value.mark().gradient_of = marks.shared_at, marks.gradient_of
-        elif marks.gradient_of is not None and op.role is not Role.WRITE and op.role is not Role.SPECIAL:
+        elif marks.gradient_of is not None and op.role is not Role.WRITE and op.role is not Role.PROPERTY:
             probe.gradients.read(marks.gradient_of)
         if marks.is_gradient and not value.tracked:
             value.mark().is_gradient = True

@@ -9,6 +9,7 @@ from gradsan.probe.graph.snapshots import saved_by
 from gradsan.probe.graph.walk import Walk, node_of, walk_graph
 from gradsan.probe.hooks.functions import describe_function
 from gradsan.probe.state.tensors import describe
+from gradsan.torchfacts.errors import ErrorKind
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -45,8 +46,8 @@ def _snapshot(probe: "Probe", live: Any) -> Node:
         node.function = describe_function(kind, probe.stacks)
     for slot in private.saved_slots(live):
         for tensor, complaint in private.complaints(live, slot):
-            node.is_freed |= "second time" in complaint
-            versions = private.VERSIONS.search(complaint)
+            node.is_freed |= bool(ErrorKind.GRAPH_FREED.search(complaint))
+            versions = ErrorKind.SAVED_VERSIONS.search(complaint)
             if versions and tensor is not None and private.version_of(tensor) == int(versions[1]):
                 size, storage = tensor.numel() * tensor.element_size(), private.storage_of(tensor)
                 value = probe.tensors.known(tensor)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import unaliased
-from gradsan.history.values import UNSEEN, Op, Value
+from gradsan.history.values import Value
 from gradsan.probe import private
-from gradsan.probe.record.ops import HOOKING
 from gradsan.probe.record.writes import Pending
 from gradsan.probe.state.tensors import tensors_in
+from gradsan.torchfacts.operators import HOOKING, UNSEEN, Op
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe

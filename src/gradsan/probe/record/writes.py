@@ -8,10 +8,11 @@ import torch
 
 from gradsan.history.events import Write
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Op, Role, Value
+from gradsan.history.values import Value
 from gradsan.probe import private
 from gradsan.probe.record.ops import written_arguments
 from gradsan.probe.state.tensors import DETACHERS, tensors_in
+from gradsan.torchfacts.operators import Op, Role
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -67,7 +68,7 @@ class Writes:
         return write
 
     def before(self, op: Op, function: Any, args: Any, kwargs: Any, frame: FrameType | None) -> Pending:
-        if op.role is Role.SPECIAL:
+        if op.role is Role.PROPERTY:
             return self._before_replacement(args[0], frame) if op.name == "set.data" else []
         with private.without_overrides():
             targets = list(tensors_in(written_arguments(op, function, args, kwargs)))

@@ -13,9 +13,10 @@ import torch
 from gradsan.history.events import Applied, Write
 from gradsan.history.stacks import Stack, StackEntry
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import UNSEEN, Leaf, Optimizer, Value
+from gradsan.history.values import Leaf, Optimizer, Value
 from gradsan.probe import private
 from gradsan.probe.state.tensors import is_readable, values_of
+from gradsan.torchfacts.operators import UNSEEN
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe

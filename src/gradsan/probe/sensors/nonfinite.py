@@ -11,10 +11,11 @@ from gradsan.history.evidence import Culprit, NonFinite, RuinedMeanwhile
 from gradsan.history.tracing import makers_behind
 from gradsan.history.values import Leaf
 from gradsan.probe import private
-from gradsan.probe.graph.nodes import SINGULAR, SINGULAR_TOO, is_singular, is_tame, name_of, risky_nodes
+from gradsan.probe.graph.nodes import is_singular, name_of, risky_nodes, stays_finite
 from gradsan.probe.graph.walk import Walk, node_of, walk_graph
 from gradsan.probe.read.domains import singular_inputs, undefined_in_forward
 from gradsan.probe.state.tensors import is_readable, values_of
+from gradsan.torchfacts.nodes import LIKELY_NONFINITE
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -208,11 +209,11 @@ class Finiteness:
         walk, ruined = run.walk, {id(leaf.tensor()) for leaf in bad}
         sound = walk.leading_to(node for node in walk.accumulators if id(node.variable) not in ruined)
         above = walk.leading_to(node for node in walk.accumulators if id(node.variable) in ruined)
-        order = (*SINGULAR, *SINGULAR_TOO)
+        order = LIKELY_NONFINITE
 
         def unlikeliness(node: Any) -> tuple[float, ...]:
             rank = order.index(name_of(node)) if name_of(node) in order else math.inf
-            return is_tame(node), node in sound, rank, -private.sequence_of(node)
+            return stays_finite(node), node in sound, rank, -private.sequence_of(node)
 
         node = min((node for node in walk.nodes if node in above), key=unlikeliness, default=None)
         if node is not None:

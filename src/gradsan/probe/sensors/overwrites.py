@@ -21,6 +21,7 @@ from gradsan.probe.graph.nodes import edges_reading, name_of
 from gradsan.probe.read.samples import Imprint, Region, can_imprint
 from gradsan.probe.state.quota import Quota
 from gradsan.probe.state.tensors import describe
+from gradsan.torchfacts.nodes import COMPILED
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -174,7 +175,7 @@ class Overwrites:
                     region = move.region if move else None
                     check = partial(self._after_node, run, found, maker, index, region, changes)
                     # A compiled region frees what it saved while it runs.
-                    (run.walk.before if name_of(node) == "CompiledFunction" else run.walk.after)(node, check)
+                    (run.walk.before if name_of(node) == COMPILED else run.walk.after)(node, check)
         run.endings.append(lambda _: self._probe.observe_all(found))
 
     def _since(self, sequence: int, maker: Value | None, changes: list[Change]) -> Iterator[Change]:

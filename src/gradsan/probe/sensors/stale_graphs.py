@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 from gradsan.history.evidence import StaleCopy
 from gradsan.history.tracing import makers_behind
 from gradsan.history.values import Leaf
-from gradsan.probe.graph.nodes import is_view
+from gradsan.probe.graph.nodes import name_of
 from gradsan.probe.private import ACCUMULATOR, sequence_of
+from gradsan.torchfacts.nodes import VIEWS
 
 if TYPE_CHECKING:
     from gradsan.probe.core import Probe
@@ -60,7 +61,7 @@ def _stale_nodes(probe: "Probe", run: "Pass", before: int) -> dict[Any, Leaf]:
             leaf = probe.tensors.known_leaf(child.variable) if type(child) is ACCUMULATOR else viewed.get(child)
             if leaf is None or leaf not in reached:
                 continue
-            if is_view(node):
+            if name_of(node) in VIEWS:
                 viewed[node] = leaf
             elif leaf.applied is not None and sequence < leaf.applied.sequence:
                 stale[node] = leaf

@@ -7,8 +7,9 @@ import torch
 
 from gradsan.history.log import PAGE_SIZE, History
 from gradsan.history.stacks import Stack
-from gradsan.history.values import UNSEEN, Handle, Leaf, Op, Value
+from gradsan.history.values import Handle, Leaf, Value
 from gradsan.probe import private
+from gradsan.torchfacts.operators import UNSEEN, Op
 
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter

@@ -17,8 +17,10 @@ def zero_grad(request: Request) -> list[Splice]:
     """Clear the gradients of the optimizer that steps at the second place: before the first, or `after` it."""
     tree, step = request.tree, expect(request.second, cst.Call)
     optimizer = expect(ex.receiver(tree, step), cst.BaseExpression)
-    # `scaler.step(optimizer)`
-    optimizer = next((arg for arg in ex.positional(step) if "scal" in tree.code(optimizer).lower()), optimizer)
+    # In `scaler.step(optimizer)`, the receiver is known by the other calls that a GradScaler needs.
+    scalers = (ex.receiver(tree, c) for c in tree.within(tree.module, cst.Call) if ex.called(c) in {"scale", "update"})
+    if any(scaler is not None and scaler.deep_equals(optimizer) for scaler in scalers):
+        optimizer = next(iter(ex.positional(step)), optimizer)
     require(ex.called(step) == "step" and isinstance(optimizer, ex.REFERENCES), "not an optimizer's step")
     _require_same_meaning(tree, optimizer, request.node)
     return [layout.insert(tree, request.node, f"{tree.code(optimizer)}.zero_grad()", after="after" in request.options)]

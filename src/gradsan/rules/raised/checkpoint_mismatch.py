@@ -1,5 +1,3 @@
-import re
-
 from gradsan.findings.model import Finding, Severity
 from gradsan.history.evidence import Recomputed
 from gradsan.history.failures import Failure
@@ -9,6 +7,9 @@ from gradsan.rules.base import Context, Rule, Tracker
 from gradsan.rules.shared.cuts import REENTRANT, cut_words, suggest_joining
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
+from gradsan.source.syntax import innermost
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.nodes import CHECKPOINT
 
 NAME = "checkpoint-mismatch"
 SAME_BOTH_TIMES = (
@@ -23,16 +24,15 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         )
         story.then(failure.checkpoint, "this runs it once now, and again during backward")
         story.then(failure.stack, "the second run saves other tensors than the first, so PyTorch raises", failure.step)
-        shapes = re.findall(r"torch\.Size\((\[.*?\])\)", failure.message)
-        if len(shapes) > 1 and shapes[0] != shapes[1]:
+        if (shapes := failure.kinds.get(ErrorKind.TWO_SHAPES)) and shapes[0] != shapes[1]:
             story.note(f"one had shape {shapes[0]} at first, and {shapes[1]} the second time")
         return [story.help(SAME_BOTH_TIMES).finding]
     makers = context.history.makers(failure.backward)
-    calls = [makers.get(node.sequence) for node in failure.graph if node.name.startswith("CheckpointFunction")]
+    calls = [makers.get(node.sequence) for node in failure.graph if node.name.startswith(CHECKPOINT)]
     call = next((call for call in calls if call is not None and call.op.name == REENTRANT), None)
     if call is None:
         return []
-    no_output = "none of output" in failure.message
+    no_output = ErrorKind.CHECKPOINT_WITHOUT_OUTPUT in failure.kinds
     problem = "returns nothing that requires grad" if no_output else "cannot serve `autograd.grad` or `inputs=`"
     story = Story(NAME, f"a reentrant checkpoint {problem}", call.stack, failure.step)
     story.then(call.stack, "this checkpoint runs a backward of its own").then(
@@ -63,7 +63,7 @@ class Recomputations(Tracker):
             event.backward.stack if event.backward else (), "this differentiates the second run, without an error"
         )
         story.note(f"a {event.description} tensor differs by {event.difference:.0%} between the two runs")
-        if "preserve_rng_state=False" in "".join(story.finding.cause.source).replace(" ", ""):
+        if getattr(innermost(event.checkpoint).keyword("preserve_rng_state"), "value", None) is False:
             story.help(
                 "draw the same random numbers in both runs", "drop-keyword", event.checkpoint, name="preserve_rng_state"
             )
@@ -98,9 +98,7 @@ RULE = Rule(
         Which piece of state made the two runs differ: the `checkpoint` call is named. Values are compared on a sample,
         in the first 4 steps of each call and then in every 100th, and must differ by 3%.
     """,
-    signs=re.compile(
-        r"torch\.utils\.checkpoint|[Cc]heckpoint(ing)?\(?\)? is (not|incompatible)|none of output has requires_grad"
-    ),
+    errors=(ErrorKind.CHECKPOINT, ErrorKind.CHECKPOINT_WITHOUT_OUTPUT),
     explain=explain,
     tracker=Recomputations,
 )

@@ -1,4 +1,3 @@
-import re
 from collections import Counter
 
 from gradsan.findings.model import Finding
@@ -9,6 +8,7 @@ from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.cuts import REENTRANT, cuts_before, suggest_joining, tell_cut
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
+from gradsan.torchfacts.errors import ErrorKind
 
 NAME = "ddp-mismatch"
 
@@ -16,9 +16,9 @@ NAME = "ddp-mismatch"
 def explain(failure: Failure, context: Context) -> list[Finding]:
     if not failure.replicated:
         return []
-    if "only once" in failure.message:
-        index = re.search(r"at index (\d+)", failure.message)
-        twice = failure.replicated[int(index[1]) : int(index[1]) + 1] if index else []
+    if ErrorKind.DDP_READY_TWICE in failure.kinds:
+        index = failure.kinds.get(ErrorKind.DDP_PARAMETER_INDEX)
+        twice = failure.replicated[int(index[0]) : int(index[0]) + 1] if index else []
         return [_tell_twice(failure, twice, context)]
     return _tell_unused(failure, context)
 
@@ -57,10 +57,12 @@ def _tell_unused(failure: Failure, context: Context) -> list[Finding]:
     history = context.history
     passes = [backward for backward in history.backwards if backward.accumulates]
     last = next((backward for backward in reversed(passes) if backward.outer is None), None)
-    listed = re.search(r"did not receive grad for rank \d+: ([\d ]+)", failure.message)
+    listed = [
+        int(index) for indices in failure.kinds.get(ErrorKind.DDP_UNUSED_INDICES, ()) for index in indices.split()
+    ]
     reached = {leaf for backward in passes if last and last in (backward, backward.outer) for leaf in backward.reached}
-    if listed and max(map(int, listed[1].split())) < len(failure.replicated):
-        unused = [failure.replicated[int(index)] for index in listed[1].split()]
+    if listed and max(listed) < len(failure.replicated):
+        unused = [failure.replicated[index] for index in listed]
     else:
         unused = [leaf for leaf in failure.replicated if leaf not in reached]
     if not unused:
@@ -118,6 +120,6 @@ RULE = Rule(
     """,
     leaves_alone="Unused parameters under `find_unused_parameters=True`.",
     cannot_see="Ranks that hang because they took different branches.",
-    signs=re.compile("Expected to have finished reduction|mark a variable ready only once"),
+    errors=(ErrorKind.DDP_UNFINISHED, ErrorKind.DDP_READY_TWICE),
     explain=explain,
 )

@@ -11,37 +11,29 @@ from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.writing import refused_write
 from gradsan.source.flow import own_nodes
 from gradsan.source.syntax import Syntax, called_name, definition_of, innermost
+from gradsan.torchfacts.errors import ErrorKind
 
 NAME = "function-contract"
-_RETURNED = re.compile(r"[Ff]unction (\w+)Backward returned")
-_COUNT = re.compile(r"expected (\d+), got (\d+)")
-_SHAPE = re.compile(r"at index (\d+) - got (\[.*?\]) but expected shape compatible with (\[.*?\])")
-_POSITION = re.compile(r"(?:position|argument) (\d+)")
-_FORWARD_SIGNS = "mark_dirty|marked (as )?dirty|save_for_backward|non-static forward|implement the forward"
+_IN_FORWARD = (ErrorKind.FUNCTION_MARKED_DIRTY, ErrorKind.FUNCTION_SAVED_WRONGLY, ErrorKind.FUNCTION_WITHOUT_FORWARD)
+_IN_BACKWARD = (ErrorKind.FUNCTION_RETURNED, ErrorKind.DIFFERENTIATED_TWICE, ErrorKind.FUNCTION_WITHOUT_BACKWARD)
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
-    if "once_differentiable" in failure.message:
+    if ErrorKind.DIFFERENTIATED_TWICE in failure.kinds:
         return _tell_once(failure)
-    if named := _RETURNED.search(failure.message):
-        function = next((n.function for n in failure.graph if n.function and n.function.name == named[1]), None)
+    if named := failure.kinds.get(ErrorKind.FUNCTION_RETURNED):
+        function = next((n.function for n in failure.graph if n.function and n.function.name == named[0]), None)
         return [_tell_returned(failure, function)] if function else []
-    if (
-        failure.function is None
-        and failure.recent_functions
-        and re.match("expected (Variable|Tensor)", failure.message)
-    ):
-        return [_tell_returned(failure, failure.recent_functions[0])]
+    if failure.function is None and ErrorKind.FUNCTION_RETURNED_NO_TENSOR in failure.kinds:
+        return [_tell_returned(failure, function) for function in failure.recent_functions[:1]]
     function = failure.function
     if function is None:
         return []
     if failure.backward is not None:
         return [_tell_backward(failure, function)]
-    if not re.search(f"{_FORWARD_SIGNS}|in-place operation", failure.message) or (
-        "leaf" in failure.message and refused_write(failure, context)
-    ):
-        return []
-    return [_tell_forward(failure, function)]
+    is_about_forward = not failure.kinds.keys().isdisjoint((*_IN_FORWARD, ErrorKind.REFUSED_IN_PLACE))
+    is_about_leaf = ErrorKind.LEAF_WRITTEN in failure.kinds and refused_write(failure, context)
+    return [_tell_forward(failure, function)] if is_about_forward and not is_about_leaf else []
 
 
 def _find(codes: list[CodeType], wanted: Callable[[ast.AST], bool], failure: Failure) -> Syntax:
@@ -71,21 +63,16 @@ def _story(failure: Failure, function: Function, message: str, cause: Syntax, la
 
 
 def _tell_forward(failure: Failure, function: Function) -> Finding:
-    if "save_for_backward" in failure.message:
+    if ErrorKind.FUNCTION_SAVED_WRONGLY in failure.kinds:
         cause = _find(function.forwards, _call_to("save_for_backward"), failure)
-        position = _POSITION.search(failure.message)
+        position = failure.kinds.get(ErrorKind.ARGUMENT_POSITION)
         if position is None:
             story = _story(failure, function, "saves a tensor that it may not", cause, _first_line(failure))
             return story.help("save and return a view of it, as in `x.view_as(x)`").finding
-        story = _story(
-            failure,
-            function,
-            "saves something that is no tensor",
-            cause,
-            f"argument {int(position[1]) + 1} is no tensor",
-        )
-        return story.help("keep it as an attribute of `ctx`", "ctx-attribute", cause, index=position[1]).finding
-    if "dirty" in failure.message or "in-place" in failure.message:
+        label = f"argument {int(position[0]) + 1} is no tensor"
+        story = _story(failure, function, "saves something that is no tensor", cause, label)
+        return story.help("keep it as an attribute of `ctx`", "ctx-attribute", cause, index=position[0]).finding
+    if ErrorKind.FUNCTION_MARKED_DIRTY in failure.kinds or ErrorKind.REFUSED_IN_PLACE in failure.kinds:
         cause = _find(function.forwards, _call_to("mark_dirty"), failure)
         label = "this declares a write in place; each such input must really be written, and be returned"
         story = _story(failure, function, "marks an input as dirty wrongly", cause, label)
@@ -99,8 +86,8 @@ def _tell_forward(failure: Failure, function: Function) -> Finding:
 
 def _tell_returned(failure: Failure, function: Function) -> Finding:
     cause = _find([function.backward] if function.backward else [], lambda node: isinstance(node, ast.Return), failure)
-    if shape := _SHAPE.search(failure.message):
-        index, got, wanted = int(shape[1]), shape[2], shape[3]
+    if shape := failure.kinds.get(ErrorKind.GRADIENT_SHAPE):
+        index, got, wanted = int(shape[0]), shape[1], shape[2]
         name = _parameter(function, index)
         label = f"the gradient for {f'`{name}`' if name else f'input {index + 1}'} has shape {got}, not {wanted}"
         story = _story(failure, function, "returns a gradient of the wrong shape", cause, label)
@@ -112,11 +99,11 @@ def _tell_returned(failure: Failure, function: Function) -> Finding:
             message = "sum it over the dimensions that forward broadcast; or check the order of the gradients"
             story.help(message, "reshape-gradient", cause, index=str(index), like=name, how="sum_to_size")
         return story.finding
-    if count := _COUNT.search(failure.message):
-        label = f"this gives {count[2]}, and forward took {count[1]} arguments"
+    if count := failure.kinds.get(ErrorKind.GRADIENT_COUNT):
+        label = f"this gives {count[1]}, and forward took {count[0]} arguments"
         story = _story(failure, function, "returns the wrong number of gradients", cause, label)
         return story.help(
-            "return one for each argument, None where there is none", "return-none", cause, count=count[1]
+            "return one for each argument, None where there is none", "return-none", cause, count=count[0]
         ).finding
     story = _story(failure, function, "returns a gradient that does not fit its input", cause, _first_line(failure))
     return story.help(
@@ -142,7 +129,7 @@ def _tell_backward(failure: Failure, function: Function) -> Finding:
         return story.help("add a static `backward(ctx, grad)`, or use plain operations instead of a Function").finding
     inside = next((entry for entry in failure.raised_at if entry.code is function.backward), None)
     cause = innermost((inside,)) if inside else definition_of(function.backward)
-    story = _story(failure, function, "fails in its backward", cause, f"{failure.kind}: {_first_line(failure)}")
+    story = _story(failure, function, "fails in its backward", cause, f"{failure.type_name}: {_first_line(failure)}")
     return story.help(
         "backward takes one gradient for each output of forward, and finds in `ctx` only what forward put there"
     ).finding
@@ -150,26 +137,16 @@ def _tell_backward(failure: Failure, function: Function) -> Finding:
 
 def _tell_once(failure: Failure) -> list[Finding]:
     functions = {node.function.name: node.function for node in failure.graph if node.function}
-    findings = []
     for function in [*functions.values(), *failure.recent_functions]:
         definition = definition_of(function.backward) if function.backward else None
         decorators = getattr(definition and definition.node, "decorator_list", ())
         marker = next((node for node in decorators if called_name(node) == "once_differentiable"), None)
         if definition is not None and marker is not None:
-            cause = definition.at(marker)
-            story = _story(
-                failure,
-                function,
-                "is differentiated twice, but allows only once",
-                cause,
-                "this forbids a second derivative",
-            )
-            findings.append(
-                story.help(
-                    "if its backward uses only differentiable operations, allow it", "remove-statement", cause
-                ).finding
-            )
-    return findings[:1]
+            cause, message = definition.at(marker), "is differentiated twice, but allows only once"
+            story = _story(failure, function, message, cause, "this forbids a second derivative")
+            story.help("if its backward uses only differentiable operations, allow it", "remove-statement", cause)
+            return [story.finding]
+    return []
 
 
 def _first_line(failure: Failure) -> str:
@@ -217,7 +194,7 @@ RULE = Rule(
     """,
     leaves_alone="Functions that follow the protocol, whatever they compute.",
     cannot_see="Functions written in C++. Of several `return` statements, the last is named.",
-    signs=re.compile(f"Backward returned|once_differentiable|implement either the backward|{_FORWARD_SIGNS}"),
+    errors=(*_IN_FORWARD, *_IN_BACKWARD),
     explain=explain,
     recipe="`gradsan.recipes.hawkes_log_likelihood` is a custom Function with an analytic backward.",
 )

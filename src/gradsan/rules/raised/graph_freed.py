@@ -1,5 +1,3 @@
-import re
-
 from gradsan.findings.model import Finding
 from gradsan.history.events import Backward
 from gradsan.history.failures import Failure, Node
@@ -12,6 +10,7 @@ from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words, quoted
 from gradsan.sketch.nodes import FREED
 from gradsan.source.cells import running_cell
+from gradsan.torchfacts.errors import ErrorKind
 
 NAME = "graph-freed"
 _RAISES = "this backward reaches the freed graph, and raises"
@@ -211,7 +210,7 @@ RULE = Rule(
     """,
     leaves_alone="Several passes over a retained graph.",
     cannot_see="Python assignments. The statement that keeps a tensor is read from the source.",
-    signs=re.compile("through the graph a second time"),
+    errors=(ErrorKind.GRAPH_FREED,),
     explain=explain,
     recipe="`gradsan.recipes.RunningBatchNorm` carries statistics from step to step without their graph.",
 )

@@ -1,16 +1,16 @@
-import re
-
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.history.tracing import unaliased
-from gradsan.history.values import UNSEEN
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import quoted, value_name
 from gradsan.source.flow import grad_switch_around
 from gradsan.source.syntax import innermost
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.operators import UNSEEN
 
 NAME = "inference-tensor"
+_USES = {ErrorKind.INFERENCE_SAVED: "saved for backward", ErrorKind.INFERENCE_FLAGGED: "told to require grad"}
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
@@ -18,13 +18,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     if not made:
         return []
     value = made[0]
-    use = (
-        "saved for backward"
-        if "saved" in failure.message
-        else "told to require grad"
-        if "requires_grad" in failure.message
-        else "written"
-    )
+    use = next((words for kind, words in _USES.items() if kind in failure.kinds), "written")
     cause = innermost(value.stack)
     cause = cause.inferred() if value.op is UNSEEN else cause
     name = quoted(value_name(value, context))
@@ -65,6 +59,6 @@ RULE = Rule(
     """,
     leaves_alone="Inference tensors that are only read, by operations that save nothing.",
     cannot_see="Where a tensor was made, if that was inside compiled code.",
-    signs=re.compile("[Ii]nference tensor"),
+    errors=(ErrorKind.INFERENCE_TENSOR,),
     explain=explain,
 )

@@ -1,16 +1,18 @@
 import ast
-import re
 
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.rules.base import Context, Rule
+from gradsan.rules.shared.cuts import GRAD_SWITCHES
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import quoted
 from gradsan.rules.shared.writing import Writing, refused_write
 from gradsan.source.flow import names_in
-from gradsan.source.syntax import innermost
+from gradsan.source.syntax import called_name, innermost
+from gradsan.torchfacts.errors import ErrorKind
 
 NAME = "leaf-modified"
+_BOOKKEEPING = frozenset({"grad", "requires_grad", "requires_grad_", "retain_grad"})
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
@@ -19,20 +21,14 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         return []
     writing = Writing.of(write, context)
     leaf = next((value.leaf for value in reversed(write.aliases) if value.leaf is not None), None)
-    is_view = "view of a leaf" in failure.message and not (write.aliases and write.aliases[0].leaf)
+    is_view = ErrorKind.VIEW_OF_LEAF_WRITTEN in failure.kinds and not (write.aliases and write.aliases[0].leaf)
     what = "a view of a leaf" if is_view else "a leaf"
-    story = Story(
-        NAME,
-        f"{quoted(writing.name, 'this')} is {what} that requires grad, and is written in place",
-        writing.cause,
-        failure.step,
-    )
+    message = f"{quoted(writing.name, 'this')} is {what} that requires grad, and is written in place"
+    story = Story(NAME, message, writing.cause, failure.step)
     writing.tell_option(story)
     if leaf is not None:
-        story.then(
-            leaf.born,
-            f"this makes a {'parameter' if leaf.is_parameter else 'leaf that requires grad'}, {leaf.description}",
-        )
+        kind = "parameter" if leaf.is_parameter else "leaf that requires grad"
+        story.then(leaf.born, f"this makes a {kind}, {leaf.description}")
     writing.tell(story, "this would overwrite it while grad is on, so PyTorch raises", context)
     # Adding a term that has a graph is part of the forward pass. Anything else sets or updates the leaf.
     takes_graph = any(operand.value.tracked and operand.storage != write.storage for operand in failure.operands)
@@ -43,7 +39,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
             "an initialisation or an update is no part of the graph: do it with grad off", "no-grad", writing.syntax
         )
     born = innermost(leaf.born if leaf else ())
-    if is_forward and not is_trained and isinstance(born.node, ast.Call) and "requires_grad=" in ast.unparse(born.node):
+    if is_forward and not is_trained and born.keyword("requires_grad"):
         story.help("an accumulator gets its graph from what is added to it", "drop-keyword", born, name="requires_grad")
     writing.suggest_new_tensor(story)
     return [story.finding]
@@ -54,7 +50,8 @@ def _is_used_on(writing: Writing) -> bool:
     statement = writing.syntax.statement
     around = writing.syntax.file.parents.get(statement) if writing.syntax.file and statement else None
     later = [node for node in getattr(around, "body", ()) if statement and node.lineno > statement.lineno]
-    return any(writing.name in names_in(node) and "grad" not in ast.unparse(node) for node in later[:1])
+    words = {called_name(part) for node in later[:1] for part in ast.walk(node)}
+    return words.isdisjoint(_BOOKKEEPING | GRAD_SWITCHES) and any(writing.name in names_in(node) for node in later[:1])
 
 
 RULE = Rule(
@@ -78,7 +75,7 @@ RULE = Rule(
     """,
     leaves_alone="Writes under `no_grad`, and `torch.nn.init`.",
     cannot_see="Where a leaf was made, if that was before watching began.",
-    signs=re.compile("leaf Variable that requires grad|leaf variable has been moved"),
+    errors=(ErrorKind.LEAF_WRITTEN,),
     explain=explain,
     recipe="`gradsan.recipes.dcgan_init` initialises parameters under `no_grad`.",
 )

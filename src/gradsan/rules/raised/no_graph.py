@@ -1,24 +1,16 @@
-import re
-
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.history.tracing import ancestors, leaves_behind
-from gradsan.history.values import UNSEEN, Leaf, Value
+from gradsan.history.values import Leaf, Value
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.raised import checkpoint_mismatch
-from gradsan.rules.shared.cuts import (
-    COMPARISONS,
-    REENTRANT,
-    cut_words,
-    cuts_before,
-    suggest_joining,
-    switch_of,
-    tell_cut,
-)
+from gradsan.rules.shared.cuts import REENTRANT, cut_words, cuts_before, suggest_joining, switch_of, tell_cut
 from gradsan.rules.shared.graphs import around_cut
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words, op_words, quoted, value_name
 from gradsan.source.syntax import innermost
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.operators import COMPARISONS, UNSEEN
 
 NAME = "no-graph"
 _NO_CURE = "`requires_grad_()` on the loss only silences the error: no parameter would get a gradient"
@@ -26,7 +18,7 @@ _NO_CURE = "`requires_grad_()` on the loss only silences the error: no parameter
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
     backward = failure.backward
-    if backward is not None and "differentiated Tensors" in failure.message:
+    if backward is not None and ErrorKind.INPUT_WITHOUT_GRAD in failure.kinds:
         return [_tell_input(failure, value, context) for value in backward.inputs if not value.tracked][:1]
     roots = [operand.value for operand in failure.operands if not operand.value.tracked][:1]
     if not roots:
@@ -48,11 +40,8 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
 
 
 def _raises(story: Story, failure: Failure) -> Story:
-    return story.then(
-        failure.stack,
-        "this needs a graph, and raises" if not failure.backward else "backward finds no graph, and raises",
-        failure.step,
-    )
+    label = "backward finds no graph, and raises" if failure.backward else "this needs a graph, and raises"
+    return story.then(failure.stack, label, failure.step)
 
 
 def _tell_cut(failure: Failure, cut: Value, leaves: list[Leaf], context: Context) -> Finding:
@@ -125,6 +114,6 @@ RULE = Rule(
     """,
     leaves_alone="Cuts that the loss does not depend on.",
     cannot_see="What Python and NumPy do with plain numbers. That part of the path is read from the source.",
-    signs=re.compile("does not require grad|doesn't require gradient|requires_grad=False"),
+    errors=(ErrorKind.NO_GRAPH,),
     explain=explain,
 )

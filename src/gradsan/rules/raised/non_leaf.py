@@ -1,32 +1,31 @@
-import re
-
 from gradsan.findings.model import Finding
-from gradsan.history.failures import MISSING_GRAD, Failure
+from gradsan.history.failures import Failure
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import UNSEEN
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.carrying import find_carried, suggest_detaching
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import op_words, quoted, value_name
 from gradsan.source.syntax import innermost
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.operators import UNSEEN
 
 NAME = "non-leaf"
-# Part of PyTorch's message, what cannot be done, and what the failing line does.
+# What cannot be done, and what the failing line does.
 _REFUSALS = {
-    "optimize": ("cannot be optimized", "the optimizer takes only leaves, and raises"),
-    "deepcopy": ("cannot be deep-copied", "this copies it, and raises"),
-    "requires_grad flags": ("cannot have `requires_grad` changed", "this sets the flag, and raises"),
-    MISSING_GRAD: ("has no `.grad`", "this reads its `.grad` and gets None"),
-    "": ("cannot leave this process", "this sends it, and raises"),
+    ErrorKind.NON_LEAF_OPTIMIZED: ("cannot be optimized", "the optimizer takes only leaves, and raises"),
+    ErrorKind.NON_LEAF_COPIED: ("cannot be deep-copied", "this copies it, and raises"),
+    ErrorKind.NON_LEAF_FLAGGED: ("cannot have `requires_grad` changed", "this sets the flag, and raises"),
+    ErrorKind.NON_LEAF_GRAD_READ: ("has no `.grad`", "this reads its `.grad` and gets None"),
+    ErrorKind.NON_LEAF_SENT: ("cannot leave this process", "this sends it, and raises"),
 }
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
-    sign = next(sign for sign in _REFUSALS if sign in failure.message)
-    consequence, raising = _REFUSALS[sign]
+    kind = next(kind for kind in _REFUSALS if kind in failure.kinds)
+    consequence, raising = _REFUSALS[kind]
     findings: dict[object, Finding] = {}
     for value in (operand.value for operand in failure.operands if operand.is_leaf is not True):
-        carried = find_carried(None, value, None, failure.stack, context) if sign == "deepcopy" else None
+        carried = find_carried(None, value, None, failure.stack, context) if kind is ErrorKind.NON_LEAF_COPIED else None
         carried = carried if carried and carried.keeper.is_store and value.op is not UNSEEN else None
         cause = carried.keeper.syntax if carried else innermost(value.stack)
         name = quoted(carried.keeper.name if carried else value_name(value, context))
@@ -41,11 +40,11 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
             if leaf is not None and innermost(leaf.born).place.line != cause.place.line:
                 story.then(leaf.born, "this is the leaf, where the gradient ends up")
             story.then(cause, f"{op_words(value.op.name)} makes a new tensor from it, with a graph", value.step)
-            if sign in {"optimize", MISSING_GRAD}:
+            if kind in {ErrorKind.NON_LEAF_OPTIMIZED, ErrorKind.NON_LEAF_GRAD_READ}:
                 story.help("make the leaf last", "make-leaf", cause)
             else:
                 story.help("drop its graph", "detach", cause)
-            if sign == MISSING_GRAD:
+            if kind is ErrorKind.NON_LEAF_GRAD_READ:
                 story.help("to look at an intermediate gradient, call `retain_grad()` on it before backward")
         story.then(failure.stack, raising, failure.step)
         findings.setdefault(cause.place, story.finding)
@@ -72,8 +71,6 @@ RULE = Rule(
     """,
     leaves_alone="Reading the None `.grad` of a non-leaf, unless the program then fails on it.",
     cannot_see="Where a tensor was made, if that was before watching began.",
-    signs=re.compile(
-        f"optimize a non-leaf|support the deepcopy protocol|flags of leaf variables|serialize non-leaf|{MISSING_GRAD}"
-    ),
+    errors=tuple(_REFUSALS),
     explain=explain,
 )

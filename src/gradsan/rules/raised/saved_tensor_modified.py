@@ -1,5 +1,4 @@
 import ast
-import re
 
 from gradsan.common.units import size_words
 from gradsan.findings.model import Finding
@@ -9,7 +8,6 @@ from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Value
 from gradsan.rules.base import Context, Rule
-from gradsan.rules.shared.cuts import DETACHING
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import KEEP_VALUES, Story
 from gradsan.rules.shared.words import leaf_words, node_words, op_words, quoted
@@ -17,9 +15,10 @@ from gradsan.rules.shared.writing import Writing
 from gradsan.sketch.nodes import overwritten
 from gradsan.source.flow import split_at_common_function
 from gradsan.source.syntax import innermost
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.operators import DETACHING
 
 NAME = "saved-tensor-modified"
-_VERSIONS = re.compile(r"\[\w+\.\w+(?:\.\w+)? (\[[\d, ]*\])\].*expected version (\d+)", re.DOTALL)
 _NEEDED = "backward needs the old values here, and raises"
 
 
@@ -67,10 +66,10 @@ def _culprit(node: Node, saved: Overwritten, writes: list[Write], context: Conte
 
 def _from_message(failure: Failure, makers: dict[int, Value], context: Context) -> list[Finding]:
     """Some nodes hide what they saved: in-place operations on views, C++ Functions, TorchScript."""
-    versions = _VERSIONS.search(failure.message)
-    if versions is None:
+    versions, shape = failure.kinds.get(ErrorKind.SAVED_VERSIONS), failure.kinds.get(ErrorKind.SAVED_SHAPE)
+    if versions is None or shape is None:
         return []
-    expected = int(versions[2])
+    expected = int(versions[1])
     candidates = [w for w in context.history.writes if w.bumped_version and w.version == expected and w.aliases]
     for node in failure.graph:
         maker = makers.get(node.sequence)
@@ -81,7 +80,7 @@ def _from_message(failure: Failure, makers: dict[int, Value], context: Context) 
         for write in candidates:
             is_near = any(alias in nearby or id(alias()) in tensors for alias in write.aliases)
             if is_near and write.sequence > maker.first:
-                saved = Overwritten("self", write.storage, expected, versions[1], 0, None)
+                saved = Overwritten("self", write.storage, expected, shape[0], 0, None)
                 return [_tell(failure, node, saved, maker, write, context)]
     oldest = min((node.sequence for node in failure.graph), default=0)
     for write in reversed(candidates):
@@ -235,6 +234,6 @@ RULE = Rule(
     """,
     leaves_alone="Writes to tensors that nothing saved, and writes before the save or after the backward.",
     cannot_see="Writes inside compiled code, TorchScript and C++ extensions. The saving line is then named instead.",
-    signs=re.compile("modified by an inplace operation"),
+    errors=(ErrorKind.SAVED_TENSOR_MODIFIED,),
     explain=explain,
 )

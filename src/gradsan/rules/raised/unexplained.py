@@ -1,9 +1,8 @@
-import re
-
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.story import Story
+from gradsan.torchfacts.errors import ErrorKind
 
 NAME = "unexplained"
 
@@ -12,7 +11,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     said = failure.message.strip().split("\n")[0][:200]
     cause = failure.raised_at or failure.stack
     story = Story(NAME, f"autograd raised an error that no rule explains: {said}", cause, failure.step)
-    return [story.then(cause, f"this raises {failure.kind}; the cause may lie earlier").finding]
+    return [story.then(cause, f"this raises {failure.type_name}; the cause may lie earlier").finding]
 
 
 RULE = Rule(
@@ -30,9 +29,6 @@ RULE = Rule(
     """,
     leaves_alone="Errors that have nothing to do with autograd, such as shapes that do not match in forward.",
     cannot_see="The cause.",
-    signs=re.compile(
-        r"grad can be implicitly created|Mismatch in shape: grad_output|on Tensor that requires grad"
-        r"|derivative for .* is not|support automatic differentiation|dtype can require grad|not differentiable"
-    ),
+    errors=(ErrorKind.NON_SCALAR_LOSS, ErrorKind.NEEDS_DETACH, ErrorKind.NO_DERIVATIVE, ErrorKind.DTYPE_WITHOUT_GRAD),
     explain=explain,
 )

@@ -1,13 +1,13 @@
-import re
-
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import UNSEEN, Value
+from gradsan.history.values import Value
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.cuts import cut_words, cuts_before, suggest_joining, switch_of, tell_cut
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import op_words, quoted, value_name
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.operators import UNSEEN
 
 NAME = "unused-input"
 _RAISES = "this asks for its gradient, and raises"
@@ -93,6 +93,6 @@ RULE = Rule(
     """,
     leaves_alone="Calls with `allow_unused=True`.",
     cannot_see="Cuts inside compiled code or TorchScript.",
-    signs=re.compile("not have been used in the graph"),
+    errors=(ErrorKind.INPUT_UNUSED,),
     explain=explain,
 )

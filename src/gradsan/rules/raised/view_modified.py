@@ -1,20 +1,26 @@
-import re
-
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
-from gradsan.history.values import UNSEEN, Value
+from gradsan.history.values import Value
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.story import KEEP_VALUES, Story
 from gradsan.rules.shared.words import op_words, quoted
 from gradsan.rules.shared.writing import Writing, refused_write
+from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.nodes import MODULE_HOOK
+from gradsan.torchfacts.operators import UNSEEN
 
 NAME = "view-modified"
-_HOOK = "BackwardHookFunction"
+_VIEWS = {
+    ErrorKind.VIEW_FROM_HOOK: "a view made by a full backward hook",
+    ErrorKind.VIEW_FROM_FUNCTION: "a view returned by a custom Function",
+    ErrorKind.VIEW_FROM_NO_GRAD: "a view made with grad off",
+    ErrorKind.VIEW_FROM_INFERENCE_MODE: "a view made with grad off",
+}
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
     broken = next((operand for operand in failure.operands if operand.is_leaf is None), None)
-    is_late = "has been modified inplace" in failure.message
+    is_late = ErrorKind.VIEW_BASE_WRITTEN in failure.kinds
     write, view = refused_write(failure, context), None
     if is_late:
         storages = {broken.storage} if broken else {operand.storage for operand in failure.operands}
@@ -27,21 +33,21 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     if write is None:
         return []
     writing = Writing.of(write, context)
-    kind = _kind_of_view(failure.message, view)
+    kind = _kind_of_view(failure, view)
     name = quoted(writing.name, "this")
     message = f"writing to {name} invalidates {kind}" if is_late else f"{name} is {kind}, and is written in place"
     story = Story(NAME, message, writing.cause, write.step)
     writing.tell_option(story)
     is_told = any(value is view for _, _, value in writing.alias_events())
     if view is not None and view.op is not UNSEEN and not is_told:
-        maker = "a full backward hook" if view.op.name.startswith(_HOOK) else op_words(view.op.name)
+        maker = "a full backward hook" if view.op.name.startswith(MODULE_HOOK) else op_words(view.op.name)
         story.then(view.stack, f"{maker} returns a view whose graph cannot be rewritten", view.step)
     writing.tell(
         story, "this writes to the memory that it views" if is_late else "this writes to it, and raises", context
     )
     if is_late:
         story.then(failure.stack, "this uses the view, and raises", failure.step)
-    if "no_grad" in failure.message and not is_late:
+    if ErrorKind.VIEW_FROM_NO_GRAD in failure.kinds and not is_late:
         story.help("if the write is no part of the graph, do it with grad off too", "no-grad", writing.syntax)
     writing.suggest_new_tensor(story)
     if view is not None and view.op is not UNSEEN and not is_told:
@@ -53,18 +59,9 @@ def _is_restricted(value: Value) -> bool:
     return value.grad_off is not None or value.op.name.endswith(("apply", "chunk", "split", "unbind"))
 
 
-def _kind_of_view(message: str, view: Value | None) -> str:
-    if _HOOK in message:
-        return "a view made by a full backward hook"
-    if "custom Function" in message:
-        return "a view returned by a custom Function"
-    if "no_grad" in message or "inference mode" in message:
-        return "a view made with grad off"
-    return (
-        f"one of several views from {op_words(view.op.name)}"
-        if view and _is_restricted(view)
-        else "one of several views"
-    )
+def _kind_of_view(failure: Failure, view: Value | None) -> str:
+    maker = f" from {op_words(view.op.name)}" if view and _is_restricted(view) else ""
+    return next((words for kind, words in _VIEWS.items() if kind in failure.kinds), f"one of several views{maker}")
 
 
 RULE = Rule(
@@ -90,6 +87,6 @@ RULE = Rule(
     """,
     leaves_alone="Writes to ordinary slices and reshapes.",
     cannot_see="Views made inside compiled code or TorchScript.",
-    signs=re.compile("is a view and|A view was created in"),
+    errors=(ErrorKind.VIEW_RESTRICTED,),
     explain=explain,
 )

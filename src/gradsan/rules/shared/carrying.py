@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors, unaliased
-from gradsan.history.values import Role, Value
+from gradsan.history.values import Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.story import DETACH, Story
 from gradsan.rules.shared.words import quoted, written_name
 from gradsan.source.keepers import Keeper, find_keeper, find_store
 from gradsan.source.syntax import called_name, frames_of, innermost
+from gradsan.torchfacts.operators import Role
 
 _SCALING = frozenset({"mul", "div", "add", "sub", "__getitem__", "index_select", "masked_fill", "where"})
 

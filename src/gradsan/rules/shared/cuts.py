@@ -1,20 +1,22 @@
 """What the rules about missing gradients share: finding a cut, and saying how to undo it."""
 
+import ast
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors, nearest_cuts
-from gradsan.history.values import UNSEEN, Role, Value
+from gradsan.history.values import Value
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import op_words
 from gradsan.source.flow import flows, grad_switch_around
 from gradsan.source.syntax import Syntax, called_name, innermost
+from gradsan.torchfacts.nodes import CHECKPOINT
+from gradsan.torchfacts.operators import COMPARISONS, DETACHING, UNSEEN, Role
 
 GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
-COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "__eq__", "__ne__", "isnan", "isfinite", "isinf"})
-REENTRANT = "CheckpointFunction.apply"
+REENTRANT = f"{CHECKPOINT}.apply"
 COPYING = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"})
-DETACHING = frozenset({"detach", "detach_", "data", "set.data"})
 _MOST_SINKS = 400
 
 
@@ -69,7 +71,15 @@ def _is_deep_copy(cut: Value) -> bool:
 
 
 def is_sample(cut: Value) -> bool:
-    return cut.grad_off is not None and ".sample(" in "".join(innermost(cut.stack).place.source)
+    return cut.grad_off is not None and called_name(innermost(cut.stack).node) == "sample"
+
+
+def _goes_through_numpy(cut: Value) -> bool:
+    """Whether the expression that cuts takes its numbers from NumPy, or hands them to it."""
+    syntax = innermost(cut.stack)
+    around = takewhile(lambda node: isinstance(node, ast.expr | ast.keyword), syntax.outwards())
+    calls = (node for node in (*around, *ast.walk(syntax.node or ast.Pass())) if isinstance(node, ast.Call))
+    return any(called_name(call) in {"numpy", "from_numpy"} or syntax.package_of(call) == "numpy" for call in calls)
 
 
 def cut_words(cut: Value) -> str:
@@ -118,7 +128,7 @@ def suggest_joining(story: Story, cut: Value) -> None:
     elif is_sample(cut):
         story.help("draw a differentiable sample", "replace-name", cut.stack, old="sample", new="rsample")
     elif name in COPYING or name in DETACHING or cut.op.role is Role.ESCAPE:
-        if "numpy" in "".join(innermost(cut.stack).place.source):
+        if _goes_through_numpy(cut):
             story.help(
                 "compute this with PyTorch's operations, or wrap it in a `torch.autograd.Function` with a backward"
             )

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 
 from gradsan.findings.graph import GraphData, Saved
 from gradsan.history.failures import Failure, Node
-from gradsan.history.values import Role, Value
+from gradsan.history.values import Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.cuts import escapes_into
 from gradsan.sketch.calls import CUT, behind, sketch_calls
 from gradsan.sketch.draft import NEIGHBOURHOOD
 from gradsan.sketch.nodes import sketch_nodes
+from gradsan.torchfacts.operators import Role
 
 _MOST_SINKS = 50
 

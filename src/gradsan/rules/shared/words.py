@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 
 from gradsan.history.events import Write
-from gradsan.history.values import UNSEEN, Leaf, Value
+from gradsan.history.values import Leaf, Value
 from gradsan.rules.base import Context
 from gradsan.source.syntax import Syntax, called_name, innermost, short_text
+from gradsan.torchfacts.operators import UNSEEN
 
 _SPOKEN = {
     "__getitem__": "indexing",
@@ -65,18 +66,13 @@ def written_name(syntax: Syntax) -> str | None:
     node: ast.AST | None = syntax.node
     if isinstance(node, ast.AugAssign):
         return short_text(node.target)
-    if isinstance(node, ast.Subscript):
-        return short_text(node.value)
-    if isinstance(node, ast.Attribute):
+    if isinstance(node, ast.Subscript | ast.Attribute):
         return short_text(node.value)
     if not isinstance(node, ast.Call):
         return None
-    out = next((keyword.value for keyword in node.keywords if keyword.arg == "out"), None)
-    if out is not None:
+    if (out := syntax.keyword("out")) is not None:
         return short_text(out)
-    is_method = isinstance(node.func, ast.Attribute) and not re.match(
-        r"(torch|F|nn|init|dist)\b", ast.unparse(node.func)
-    )
+    is_method = isinstance(node.func, ast.Attribute) and syntax.package_of(node) != "torch"
     if is_method and called_name(node).endswith("_"):
         while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_"):
             node = node.func.value

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from gradsan.history.events import Write
 from gradsan.history.failures import Failure
-from gradsan.history.values import UNSEEN, Value
+from gradsan.history.values import Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.story import KEEP_VALUES, Story
 from gradsan.rules.shared.words import library_words, op_words, quoted, value_name, written_name
 from gradsan.source.syntax import Syntax, innermost
+from gradsan.torchfacts.operators import UNSEEN
 
 
 @dataclass

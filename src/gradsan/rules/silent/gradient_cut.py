@@ -6,25 +6,17 @@ from gradsan.findings.model import Finding, Severity
 from gradsan.history.events import Applied, Backward
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors, depth_first
-from gradsan.history.values import Leaf, Optimizer, Role, Value
+from gradsan.history.values import Leaf, Optimizer, Value
 from gradsan.rules.base import Context, Rule, Tracker
 from gradsan.rules.raised import checkpoint_mismatch
-from gradsan.rules.shared.cuts import (
-    COMPARISONS,
-    DETACHING,
-    REENTRANT,
-    cut_words,
-    escapes_into,
-    suggest_joining,
-    switch_of,
-    tell_cut,
-)
+from gradsan.rules.shared.cuts import REENTRANT, cut_words, escapes_into, suggest_joining, switch_of, tell_cut
 from gradsan.rules.shared.graphs import around_cut
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
 from gradsan.rules.silent import gradient_cut_notes
 from gradsan.rules.silent.gradient_cut_terms import DeadTerm, dead_terms
 from gradsan.source.syntax import Syntax, innermost
+from gradsan.torchfacts.operators import COMPARISONS, DETACHING, Role
 
 NAME = gradient_cut_notes.NAME
 _PATIENCE, _AT_EXIT = 5, 3

@@ -1,17 +1,16 @@
 """The notes of `gradient-cut`: facts about a loss that may well be deliberate."""
 
-import ast
 from collections.abc import Iterable
 
 from gradsan.findings.model import Finding
 from gradsan.history.events import Backward
 from gradsan.history.tracing import ancestors, depth_first, unaliased
-from gradsan.history.values import Leaf, Role, Value
+from gradsan.history.values import Leaf, Value
 from gradsan.rules.base import Context
-from gradsan.rules.shared.cuts import COMPARISONS, COPYING, DETACHING, cut_words, is_sample
+from gradsan.rules.shared.cuts import COPYING, cut_words, is_sample
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
-from gradsan.source.syntax import innermost
+from gradsan.torchfacts.operators import ADDING, COMPARISONS, DETACHING, SUBTRACTING, Role
 
 NAME = "gradient-cut"
 _CONSTANTS = frozenset({"zeros", "ones", "full", "empty", "eye", "tensor", "exponential_"})
@@ -28,9 +27,12 @@ def partial_cut(cuts: dict[Value, list[Leaf]], backward: Backward) -> tuple[int,
     near = [cut for cut, leaves in cuts.items() if cut in smooth and not reached.isdisjoint(leaves)]
     fed_to_layers = {call.inputs[0] for call in smooth if any(source.leaf for source in call.inputs[1:])}
     ranked = [(rank, cut) for cut in near if (rank := _rank(cut, cut in fed_to_layers))]
+    estimators = set()
     for rank, cut in sorted(ranked, key=lambda pair: pair[0]):
         is_current = all(source.step == backward.step for source in cut.inputs if source.leaf is None)
-        if is_current and not _is_straight_through(cut):
+        if cut.stack in estimators or _is_straight_through(cut, smooth):
+            estimators.add(cut.stack)
+        elif is_current:
             message = f"{cut_words(cut)}, so the parameters behind this get gradients only by other paths"
             return rank, Story(NAME, message, cut.stack, cut.step, "note").finding
     return None
@@ -53,9 +55,16 @@ def _rank(cut: Value, is_fed_to_layer: bool) -> int:
     return 3 if cut.op.name in DETACHING and is_fed_to_layer else 0
 
 
-def _is_straight_through(cut: Value) -> bool:
-    around = list(innermost(cut.stack).outwards())[:4]
-    return any(isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub) for node in around)
+def _is_straight_through(cut: Value, calls: set[Value]) -> bool:
+    """Whether the cut value is summed with one that it was computed from, which carries the gradient instead."""
+    carriers, origins = {cut}, {value for value in ancestors(cut.inputs) if value.tracked}
+    for call in sorted(calls, key=lambda call: call.clock):
+        is_sum = call.op.name in ADDING or call.op.name in SUBTRACTING
+        if (is_sum or not call.tracked) and not carriers.isdisjoint(call.inputs):
+            if is_sum and not origins.isdisjoint(call.inputs):
+                return True
+            carriers.add(call)
+    return False
 
 
 def batch_ignored(backward: Backward, behind: list[Value]) -> Finding | None:

@@ -7,11 +7,10 @@ from gradsan.history.events import Backward
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors, leaves_behind
 from gradsan.history.values import Leaf, Value
-from gradsan.rules.shared.cuts import COMPARISONS, cuts_before, escapes_into
+from gradsan.rules.shared.cuts import cuts_before, escapes_into
 from gradsan.source.flow import flows
+from gradsan.torchfacts.operators import ADDING, COMPARISONS, SUBTRACTING
 
-_ADDING = frozenset({"add", "add_", "__iadd__", "__radd__"})
-_SUBTRACTING = frozenset({"sub", "sub_", "__isub__", "rsub", "__rsub__"})
 _JOINING = frozenset({"stack", "cat"})
 _REDUCING = frozenset({"sum", "mean"})
 _SCALING = frozenset({"mul", "mul_", "__imul__", "div", "div_", "__itruediv__"})
@@ -81,9 +80,9 @@ def _spine(roots: tuple[Value, ...]) -> Iterator[tuple[Value, Value | None]]:
         if not value.tracked or value.leaf is not None:
             continue
         # Inside a mean, `prediction - target` is a difference to learn from, not two terms.
-        if name in _ADDING or name in _JOINING or (name in _SUBTRACTING and not is_reduced):
+        if name in ADDING or name in _JOINING or (name in SUBTRACTING and not is_reduced):
             pending += [(source, value, is_reduced and name not in _JOINING) for source in inputs]
-        elif name in _SUBTRACTING or name in _REDUCING or name in _PASSING:
+        elif name in SUBTRACTING or name in _REDUCING or name in _PASSING:
             pending += [(source, added, is_reduced or name in _REDUCING) for source in tracked]
         elif name in _SCALING and len(tracked) == 1 and (tracked[0] is inputs[0] or "mul" in name):
             factors = [source for source in inputs if not source.tracked]
@@ -93,9 +92,9 @@ def _spine(roots: tuple[Value, ...]) -> Iterator[tuple[Value, Value | None]]:
 
 def _numbers_added(call: Value, since: int, history: History) -> list[Value]:
     """The `.item()` calls whose number this call adds to a tensor, and which no earlier call takes as a factor."""
-    if len(call.inputs) != 1 or call.op.name not in _ADDING | _SUBTRACTING:
+    if len(call.inputs) != 1 or call.op.name not in ADDING | SUBTRACTING:
         return []
     escapes = [each for each in escapes_into([call], history, anywhere=True) if since < each.clock < call.clock]
     earlier = [value for value in ancestors(call.inputs, across_cuts=False) if escapes and value.clock > since]
-    others = [value for value in earlier if value.op.name not in _ADDING | _SUBTRACTING]
+    others = [value for value in earlier if value.op.name not in ADDING | SUBTRACTING]
     return [each for each in escapes if not any(v.clock > each.clock and flows(each.stack, v.stack) for v in others)]

@@ -96,7 +96,7 @@ def _tell_array(event: ChangedSave, shared: Stack) -> Story:
     share, write = innermost(shared), find_array_write(shared)
     story = Story(NAME, _headline("a saved tensor", "through NumPy"), write or share, event.backward.step)
     sharing = share, "the array and the tensor are the same memory"
-    is_exported = called_name(share.node) == "numpy" or "np." in "".join(share.place.source).partition("(")[0]
+    is_exported = called_name(share.node) == "numpy" or share.package_of(share.node) == "numpy"
     _tell_save(story, event).then(*sharing) if is_exported else _tell_save(story.then(*sharing), event)
     if write is not None:
         story.then(write, "this writes to the array")

@@ -14,7 +14,7 @@ from gradsan.rules.shared.words import counted, leaves_words
 from gradsan.source.cells import running_cell
 from gradsan.source.containers import plain_container
 from gradsan.source.flow import split_at_common_function
-from gradsan.source.syntax import innermost
+from gradsan.source.syntax import called_name, innermost
 
 NAME = "not-optimized"
 _PATIENCE, _AT_EXIT = 8, 3
@@ -227,10 +227,11 @@ def _replaced(leaves: list[Leaf], optimizer: Optimizer) -> list[Leaf]:
 
 
 def _suggest_registering(story: Story, group: _Group, optimizer: object) -> None:
-    container = plain_container(innermost(group.place))
+    built = innermost(group.place)
+    container = plain_container(built)
     if container is not None:
         kind = "ModuleDict" if isinstance(container.node, ast.Dict | ast.DictComp) else "ModuleList"
-        kind = kind.replace("Module", "Parameter") if "Parameter(" in "".join(story.finding.cause.source) else kind
+        kind = kind.replace("Module", "Parameter") if called_name(built.node) == "Parameter" else kind
         story.help(
             f"a plain container hides them from `parameters()`: use `nn.{kind}`", "wrap-container", container, kind=kind
         )
@@ -239,8 +240,8 @@ def _suggest_registering(story: Story, group: _Group, optimizer: object) -> None
         if cell is not None and cell != running_cell(group.place):
             story.help(f"the optimizer of {cell.name} is older than these parameters: build it again")
             return
-        built, changed = split_at_common_function(optimizer.born, group.place)
-        story.help("build the optimizer after the model is complete", "move-before", *changed[-1:], *built[-1:])
+        early, late = split_at_common_function(optimizer.born, group.place)
+        story.help("build the optimizer after the model is complete", "move-before", *late[-1:], *early[-1:])
         story.help("or add them with `optimizer.add_param_group`")
     else:
         story.help("pass them to the optimizer too")

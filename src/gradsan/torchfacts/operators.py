@@ -1,0 +1,84 @@
+"""What PyTorch's functions mean for data flow, by name."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Role(Enum):
+    COMPUTE = auto()
+    # Reads no values: `size`, `dtype`, printing.
+    IGNORE = auto()
+    # Takes only the shape of its tensor arguments: `zeros_like`.
+    CREATE = auto()
+    # Takes only the shape or type of all but its first argument: `view_as`, `to`.
+    CONVERT = auto()
+    # Hands the values to Python or NumPy.
+    ESCAPE = auto()
+    WRITE = auto()
+    # Reads or sets how a tensor takes part in autograd: `.grad`, `requires_grad`, hooks, grad mode.
+    PROPERTY = auto()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """A kind of call."""
+
+    name: str
+    role: Role = Role.COMPUTE
+    # Its result can share memory with its first argument.
+    aliases: bool = False
+    # Its derivative is zero everywhere.
+    flat: bool = False
+
+
+def name_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Made a tensor that was first seen as an argument. The stack is that of its first use.
+UNSEEN = Op("unseen")
+AUTOGRAD_GRAD = Op("autograd.grad")
+
+IGNORED = name_set("""
+    size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage storage get_device
+    is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_pinned is_shared is_signed is_same_size
+    is_coalesced has_names sparse_dim dense_dim dim_order __len__ __hash__ __repr__ __format__ __dir__ __bool__
+    __contains__ __reduce_ex__ __setstate__ __dlpack_device__ equal allclose register_post_accumulate_grad_hook
+    share_memory_ record_stream rename_ backward grad result_type
+""")
+CREATORS = name_set("new new_zeros new_ones new_empty new_full new_empty_strided")
+CONVERTERS = name_set("to type_as view_as reshape_as expand_as")
+ESCAPES = name_set("item tolist numpy __array__ __float__ __int__ __index__ __complex__")
+VIEW_PROPERTIES = name_set("data T mT H mH real imag")
+ALIASES = VIEW_PROPERTIES | name_set("""
+    detach view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to
+    t transpose permute movedim moveaxis swapaxes swapdims adjoint select narrow diagonal unfold as_strided
+    __getitem__ chunk split split_with_sizes tensor_split hsplit vsplit dsplit unbind view_as_real view_as_complex conj
+""")
+DETACHING = name_set("detach detach_ data set.data")
+FLAT = name_set("round sign sgn floor ceil trunc fix round_ sign_ floor_ ceil_ trunc_ fix_ floor_divide __floordiv__")
+ADDING = name_set("add add_ __iadd__ __radd__")
+SUBTRACTING = name_set("sub sub_ __isub__ rsub __rsub__")
+COMPARISONS = name_set("gt ge lt le eq ne __eq__ __ne__ isnan isfinite isinf")
+HOOKING = name_set("register_hook retain_grad")
+AUTOGRAD_METHODS = HOOKING | name_set("requires_grad_ detach_")
+AUTOGRAD_PROPERTIES = name_set("get.grad set.grad delete.grad set.data set.requires_grad")
+IN_PLACE_OPERATORS = name_set("""
+    __setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__
+    __ixor__ __ilshift__ __irshift__
+""")
+# The keywords that can turn a call into a write.
+WRITING_KEYWORDS = name_set("out inplace max_norm")
+# The modules of `torch.nn` that write because of an option given when they were built.
+WRITING_MODULES = name_set("""
+    ReLU ReLU6 LeakyReLU RReLU ELU CELU SELU SiLU Mish Hardtanh Hardswish Hardsigmoid Threshold Dropout Dropout1d
+    Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout Embedding EmbeddingBag
+""")
+# Each collective, and the position and name of the argument that it fills.
+COLLECTIVES = {
+    **dict.fromkeys(("all_reduce", "broadcast", "reduce", "scatter", "recv", "irecv"), (0, "tensor")),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "all_to_all_single"), (0, "output")),
+    "all_reduce_coalesced": (0, "tensors"),
+    "all_gather": (0, "tensor_list"),
+    "all_gather_into_tensor": (0, "output_tensor"),
+}

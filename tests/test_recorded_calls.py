@@ -3,11 +3,12 @@
 import torch
 
 import gradsan
+from gradsan.probe.state.tensors import Tensors
 from gradsan.session.watcher import active_monitor
 
 
 def sources_of(tensor):
-    return [id(source()) for source in active_monitor().probe.tensors.known(tensor).inputs]
+    return [id(source()) for source in active_monitor().probe.part(Tensors).known(tensor).inputs]
 
 
 def test_each_foreach_result_is_tied_to_its_own_inputs():

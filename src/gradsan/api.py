@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
+from gradsan.common import debug
 from gradsan.config import load_config
 from gradsan.findings.model import Coverage, Finding
 from gradsan.session.monitor import Monitor
@@ -102,5 +103,6 @@ def enable() -> Watch:
 
 
 def _settings() -> Settings:
+    debug.start()
     # `steps` ends the program, which only `gradsan run` may do.
     return replace(load_config(Path.cwd()).settings(), steps=None)

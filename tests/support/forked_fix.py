@@ -13,7 +13,6 @@ from forked import _context
 from gradsan.findings.merge import merge_coverage
 from gradsan.findings.report import Report
 from gradsan.launch.spool import Spool
-from gradsan.launch.supervisor import with_changes
 from gradsan.repair.reruns import Reruns
 from gradsan.repair.search import search
 from gradsan.repair.workspace import Workspace
@@ -50,7 +49,7 @@ def _child(path, environment, outputs):
     os._exit(status)
 
 
-def launch(command, settings, *, env, stdout, stderr, read, **_):
+def launch(command, settings, *, env, stdout, stderr, complete, **_):
     with tempfile.TemporaryDirectory() as folder:
         environment = {**env, "GRADSAN_SPOOL": folder, "GRADSAN_SETTINGS": json.dumps(asdict(settings))}
         child = _context.Process(target=_child, args=(command[0], environment, (stdout.name, stderr.name)))
@@ -60,7 +59,7 @@ def launch(command, settings, *, env, stdout, stderr, read, **_):
         spool.poll()
         return Report(
             exit_status=child.exitcode,
-            findings=[with_changes(finding, read) for finding in spool.findings(failed=child.exitcode != 0)],
+            findings=[complete(finding) for finding in spool.findings(failed=child.exitcode != 0)],
             coverage=merge_coverage(process.coverage for process in spool.processes()),
             processes=spool.processes(),
         )

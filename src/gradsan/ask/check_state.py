@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from gradsan.probe.state.threads import Threads
 from gradsan.session.watcher import active_monitor
 
 
@@ -15,9 +16,9 @@ def unwatched() -> Iterator[None]:
     """Hide the block from a running watch, and let autograd record in it."""
     with ExitStack() as stack:
         if monitor := active_monitor():
-            stack.enter_context(monitor.probe.functions.checking())
-            monitor.probe.mode.pause()
-            stack.callback(monitor.probe.mode.resume)
+            stack.enter_context(monitor.probe.part(Threads).checking())
+            monitor.probe.modes.current.pause()
+            stack.callback(monitor.probe.modes.current.resume)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))

@@ -28,8 +28,8 @@ _deep_roots: set[int] = set()
 
 def capture(tensor: Any) -> GraphData:
     monitor = active_monitor()
-    tensors = monitor.probe.tensors if monitor else Tensors(History(), lambda _: None)
-    names = monitor.probe.names if monitor else Names(Stacks(()), tensors)
+    tensors = monitor.probe.part(Tensors) if monitor else Tensors(History(), lambda _: None)
+    names = monitor.probe.part(Names) if monitor else Names(Stacks(()), tensors)
     with private.without_overrides():
         graph = _with_graph(tensor, tensors, names) if tensor.requires_grad else _without_graph(tensor, tensors, names)
     if monitor is None:

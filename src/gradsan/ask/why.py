@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradsan.common.units import counted
 from gradsan.findings.model import Event, Finding
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
@@ -12,11 +13,12 @@ from gradsan.history.values import Value
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import name_of
 from gradsan.probe.graph.walk import DEEPEST, Walk, walk_graph
-from gradsan.probe.state.tensors import describe
+from gradsan.probe.state.names import Names
+from gradsan.probe.state.tensors import Tensors, describe
 from gradsan.render.excerpt import location, story
 from gradsan.render.text import Line, plain
 from gradsan.rules.shared.cuts import cut_words, escapes_into, switch_of
-from gradsan.rules.shared.words import counted, node_words, op_words, quoted
+from gradsan.rules.shared.words import node_words, op_words, quoted
 from gradsan.session.monitor import Monitor
 from gradsan.session.watcher import active_monitor
 from gradsan.source.syntax import Syntax, innermost
@@ -60,13 +62,13 @@ class _Question:
         self._notes: list[str] = []
 
     def _known(self, tensor: torch.Tensor) -> Value | None:
-        return self._monitor.probe.tensors.known(tensor) if self._monitor else None
+        return self._monitor.probe.part(Tensors).known(tensor) if self._monitor else None
 
     def _name_of(self, tensor: torch.Tensor) -> str | None:
         value = self._known(tensor)
         if self._monitor is None or value is None:
             return None
-        name = value.leaf and self._monitor.probe.names.of_leaf(value.leaf)
+        name = value.leaf and self._monitor.probe.part(Names).of_leaf(value.leaf)
         name = name or (innermost(value.stack).assigned_name() if value.op is not UNSEEN else None)
         return quoted(name) if name else None
 
@@ -133,7 +135,7 @@ class _Question:
                 return self._tell_cut(cut)
             if self._base is not None and any(value() is self._base for value in ancestors([self._root])):
                 return "the loss uses the tensor that it views, but not this view"
-            if self._monitor.probe.has_seen_whole_step:
+            if self._monitor.probe.tier.has_seen_whole_step:
                 return "the loss was not computed from it"
         return "the loss's graph does not lead to it" if self._loss.grad_fn else "the loss has no graph"
 

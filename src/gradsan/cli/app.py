@@ -1,5 +1,6 @@
 """The group of commands, and what becomes of their errors."""
 
+import os
 import sys
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from gradsan.cli.fix import fix
 from gradsan.cli.output import Output
 from gradsan.cli.report import report
 from gradsan.cli.run import run
+from gradsan.common import debug
 from gradsan.common.errors import InputError
 from gradsan.launch.signals import exit_like
 from gradsan.render.terminal import remark
@@ -26,6 +28,8 @@ def app() -> None:
 def dispatch() -> NoReturn:
     """Run the command line. Each command returns its exit status."""
     try:
+        if log := debug.start():
+            os.environ["GRADSAN_DEBUG"] = log
         status = app.main(sys.argv[1:] or ["--help"], prog_name="gradsan", standalone_mode=False)
     except (click.ClickException, InputError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)

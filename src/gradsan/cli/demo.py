@@ -13,6 +13,7 @@ from gradsan.cli.output import Output
 from gradsan.config import Color
 from gradsan.launch.supervisor import supervise
 from gradsan.render.terminal import remark, report_lines
+from gradsan.repair.suggest import with_changes
 from gradsan.settings import Settings
 
 _PROGRAM = Path(__file__).with_name("demo_program.py")
@@ -27,7 +28,7 @@ def demo(color: Color | None) -> int:
     # A copy, because code inside gradsan or site-packages does not count as the user's.
     with tempfile.TemporaryDirectory() as folder, chdir(folder), tempfile.TemporaryFile() as log:
         shutil.copyfile(_PROGRAM, "train.py")
-        report = supervise([sys.executable, "train.py"], Settings(), stderr=log)
+        report = supervise([sys.executable, "train.py"], Settings(), stderr=log, complete=with_changes)
         log.seek(0)
         said = log.read().decode(errors="replace").splitlines()
         shown = report.fails("error")

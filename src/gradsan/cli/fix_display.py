@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from gradsan.cli.output import Output
+from gradsan.common.units import counted
 from gradsan.findings.model import Finding, Remedy
-from gradsan.render.terminal import counted, finding_lines, remark, remedy_lines
+from gradsan.render.terminal import finding_lines, remark, remedy_lines
 from gradsan.render.text import short_path
 from gradsan.repair.checks import Verdict
 from gradsan.repair.search import MOST_REPAIRS, Outcome

@@ -4,9 +4,9 @@ from gradsan.cli.output import Output
 from gradsan.findings.merge import identity
 from gradsan.findings.model import Finding
 from gradsan.findings.report import Report
-from gradsan.launch.supervisor import with_changes
 from gradsan.render.excerpt import location
 from gradsan.render.terminal import finding_lines, remark, report_lines
+from gradsan.repair.suggest import with_changes
 
 
 class LiveDisplay:

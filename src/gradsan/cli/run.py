@@ -12,6 +12,7 @@ from gradsan.cli.program import ProgramCommand
 from gradsan.common.errors import InputError
 from gradsan.launch.supervisor import supervise
 from gradsan.render.terminal import remark
+from gradsan.repair.suggest import with_changes
 
 
 @click.command(cls=ProgramCommand)
@@ -38,7 +39,8 @@ def run(command: list[str], pdb: bool, watch_steps: tuple[int, int] | None, **fl
     config = options.configure(**flags)
     output = Output(sys.stderr, config.color)
     display = LiveDisplay(output)
-    report = supervise(command, config.settings(pdb=pdb, watch_steps=watch_steps), on_findings=display.update)
+    settings = config.settings(pdb=pdb, watch_steps=watch_steps)
+    report = supervise(command, settings, on_findings=display.update, complete=with_changes)
     errors = reports.complete(report)
     for error in errors:
         output.write([remark(f"error: {error}")])

@@ -1,4 +1,8 @@
-"""Sizes as people read them, the same in findings and on graphs."""
+"""Counts and sizes as people read them, the same in findings, summaries and graphs."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def size_words(size: float) -> str:

@@ -1,7 +1,8 @@
-"""Writes, backward passes and optimizer steps."""
+"""Writes, optimizer steps and the ends of steps."""
 
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gradsan.history.stacks import Stack, StackEntry
@@ -30,32 +31,19 @@ class Write:
     module_built: Stack = ()
     bumped_version: bool = True
 
+    @property
+    def leaf(self) -> Leaf | None:
+        """The leaf whose memory is written, if any."""
+        return next((alias.leaf for alias in self.aliases if alias.leaf is not None), None)
 
-@dataclass(eq=False, slots=True)
-class Backward:
-    """One run of the autograd engine."""
 
-    stack: Stack
-    roots: tuple[Value, ...]
-    # False for `autograd.grad`.
-    accumulates: bool
-    retains: bool
-    sequence: int
-    clock: int
-    step: int
-    # The values given as `inputs=`.
-    inputs: tuple[Value, ...] = ()
-    # The pass that this one runs inside, as under reentrant checkpointing.
-    outer: "Backward | None" = None
-    # The leaves whose `.grad` it adds to. Known only for passes that are checked closely.
-    reached: list[Leaf] = field(default_factory=list)
-    is_close: bool = False
-    # Whether anything read or applied one of its gradients, or may have done so in a hook.
-    is_used: bool = False
-    # Where its gradients were cleared before that.
-    cleared_at: Stack = ()
-    # The `by` of each update that applied them, with the last such update's clock.
-    applied_by: dict[object, int] = field(default_factory=dict)
+@dataclass(frozen=True, eq=False, slots=True)
+class Group:
+    """One of an optimizer's `param_groups`."""
+
+    leaves: Sequence[Leaf]
+    # `lr`, `weight_decay`, `betas` and so on. Tensors and other objects are left out.
+    options: Mapping[str, object]
 
 
 @dataclass(eq=False, slots=True)
@@ -67,31 +55,12 @@ class Update:
     sequence: int
     clock: int
     step: int
+    # As they were when the step was taken. Known only in steps that are watched closely.
+    groups: tuple[Group, ...] = ()
 
 
-@dataclass(eq=False, slots=True)
-class Applied:
-    """Gradients change these leaves, through an optimizer or by hand."""
-
-    leaves: list[Leaf]
-    # For a hand-written update, its instruction.
-    by: Optimizer | StackEntry | None
-    stack: Stack
-    sequence: int
-    clock: int
-    step: int
-
-
-@dataclass(eq=False, slots=True)
-class Proposal:
-    """A new tensor was computed as a leaf plus or minus something made from a gradient."""
-
-    leaf: Leaf
-    value: Value
-
-
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class StepEnded:
     step: int
     # What was computed in it, or in the last part of a very long one.
-    calls: list[Value]
+    calls: Sequence[Value]

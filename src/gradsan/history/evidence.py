@@ -1,15 +1,54 @@
-"""What the probe saw in a backward pass that did not raise."""
+"""The records that sensors emit. Each is complete when it is made."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from gradsan.history.events import Backward, Update, Write
+from gradsan.history.events import Update, Write
 from gradsan.history.failures import Function
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Leaf, Value
+from gradsan.history.values import Backward, Leaf, Value
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
+class GradientsRead:
+    """The program read gradients from these passes, or may have done so in a hook."""
+
+    passes: Sequence[Backward]
+
+
+@dataclass(frozen=True, eq=False)
+class GradientsCleared:
+    """The program cleared gradients from these passes, on one leaf at least."""
+
+    passes: Sequence[Backward]
+    stack: Stack
+
+
+@dataclass(frozen=True, eq=False)
+class Copied:
+    """A new leaf takes its values from another."""
+
+    leaf: Leaf
+    source: Leaf
+
+
+@dataclass(frozen=True, eq=False)
+class OutOfPlaceUpdate:
+    """A new tensor was computed as a leaf plus or minus something made from a gradient."""
+
+    leaf: Leaf
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class UpdateUsed:
+    """A call took the `value` of an `OutOfPlaceUpdate` as an argument."""
+
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
 class ChangedSave:
     """A node ran on other values than those that its forward used."""
 
@@ -26,17 +65,17 @@ class ChangedSave:
     # The leaf whose memory was saved, if any.
     owner: Leaf | None
     # The leaves whose gradients pass through the node.
-    affected: list[Leaf]
+    affected: Sequence[Leaf]
     value: Value | None = None
     function: Function | None = None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class StaleCopy:
     """A pass reaches leaves through a graph that was built before they were updated."""
 
     backward: Backward
-    leaves: list[Leaf]
+    leaves: Sequence[Leaf]
     # The number of the node where the new graph meets the old one, and the calls on both sides.
     sequence: int
     tie: Value | None
@@ -46,7 +85,7 @@ class StaleCopy:
     is_cast: bool
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class BadValues:
     """The inputs at which an operation or its derivative is not finite."""
 
@@ -56,39 +95,39 @@ class BadValues:
     total: int
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Culprit:
     node: str
     maker: Value | None
     values: BadValues | None = None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class NonFinite:
     """A NaN or Inf in a gradient has been written into a leaf."""
 
     backward: Backward
-    # Where backward first met it.
-    birth: Culprit
+    # The node that was given finite gradients and passed on others.
+    first: Culprit
     # The earlier operation whose result was already not finite, if any.
     origin: Culprit | None
-    leaves: list[Leaf] = field(default_factory=list)
+    leaves: Sequence[Leaf] = ()
     kind: Literal["NaN", "Inf"] = "NaN"
-    # The pass was not watched node by node, so `birth` is the likeliest one.
+    # The pass was not watched node by node, so `first` is the likeliest one.
     is_inferred: bool = False
 
 
-@dataclass(eq=False)
-class RuinedMeanwhile:
+@dataclass(frozen=True, eq=False)
+class NonFiniteWeights:
     """Weights became NaN or Inf in one of these lightly watched steps."""
 
-    leaves: list[Leaf]
+    leaves: Sequence[Leaf]
     first_step: int
     last_step: int
     backward: Backward
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Recomputed:
     """A checkpointed function gave other values when backward ran it again."""
 
@@ -98,3 +137,18 @@ class Recomputed:
     # Relative to the size of the first values.
     difference: float
     step: int
+
+
+@dataclass(frozen=True, eq=False)
+class FailedCheckpoint:
+    """Evidence of a `Failure`: the checkpoint whose second run raised."""
+
+    stack: Stack
+
+
+@dataclass(frozen=True, eq=False)
+class Replicated:
+    """Evidence of a `Failure`: the parameters of the DistributedDataParallel model in its order, and its making."""
+
+    leaves: Sequence[Leaf]
+    stack: Stack

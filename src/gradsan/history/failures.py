@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import Literal, TypeVar
 
 from gradsan.findings.graph import Saved
-from gradsan.history.events import Backward, Write
+from gradsan.history.events import Write
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Leaf, Value
+from gradsan.history.values import Backward, Leaf, Value
 from gradsan.torchfacts.errors import ErrorKind
 
+T = TypeVar("T")
 
-@dataclass(eq=False)
+
+@dataclass(frozen=True, eq=False)
 class Function:
     """A custom autograd Function."""
 
@@ -22,7 +25,23 @@ class Function:
     is_user: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
+class Node:
+    """A plain copy of a node of autograd's graph."""
+
+    name: str
+    sequence: int
+    children: list["Node"] = field(default_factory=list)
+    saved: tuple[Saved, ...] = ()
+    leaf: Leaf | None = None
+    function: Function | None = None
+
+    @property
+    def is_freed(self) -> bool:
+        return any(saved.state == "freed" for saved in self.saved)
+
+
+@dataclass(frozen=True, eq=False)
 class Overwritten:
     """A saved tensor that fails PyTorch's version check."""
 
@@ -33,36 +52,24 @@ class Overwritten:
     description: str
     size: int
     value: Value | None
+    node: Node | None = None
 
 
-@dataclass(eq=False, repr=False)
-class Node:
-    """A node of the graph, after a failure."""
+@dataclass(frozen=True, eq=False)
+class Unreached:
+    """One of the `inputs` of a pass, which its graph does not lead to."""
 
-    name: str
-    sequence: int
-    children: list["Node"] = field(default_factory=list)
-    overwritten: list[Overwritten] = field(default_factory=list)
-    saved: tuple[Saved, ...] = ()
-    is_freed: bool = False
-    leaf: Leaf | None = None
-    function: Function | None = None
-    # False if the pass skips it, because it leads to none of the `inputs`.
-    runs: bool = True
+    value: Value
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Operand:
     """A tensor that the failing call was given."""
 
     value: Value
     storage: int
-    description: str
-    is_inference: bool = False
-    # None for a view that can no longer say, because its base was written.
-    is_leaf: bool | None = None
-    # The leaf that it is a view of.
-    base: Value | None = None
+    # An invalid view can no longer say whether it is a leaf, because its base was written.
+    kind: Literal["leaf", "non-leaf", "inference tensor", "invalid view"]
 
 
 @dataclass(eq=False)
@@ -80,15 +87,11 @@ class Failure:
     backward: Backward | None = None
     # Roots first.
     graph: list[Node] = field(default_factory=list)
-    # The `inputs` of `autograd.grad` that the graph does not reach.
-    unreached: list[Value] = field(default_factory=list)
     # The Function that was being applied or differentiated, and when that began.
     function: Function | None = None
     began: int = 0
-    # The Functions whose backward ran lately.
-    recent_functions: list[Function] = field(default_factory=list)
-    # The checkpoint whose recomputation failed.
-    checkpoint: Stack = ()
-    # The parameters of the DistributedDataParallel model, in its order, and where it was built.
-    replicated: list[Leaf] = field(default_factory=list)
-    replicated_at: Stack = ()
+    # Further records: what sensors add, `Overwritten`, `Unreached`, and each `Function` whose backward ran lately.
+    evidence: list[object] = field(default_factory=list)
+
+    def all(self, kind: type[T]) -> list[T]:
+        return [record for record in self.evidence if isinstance(record, kind)]

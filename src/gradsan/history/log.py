@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
-from gradsan.history.events import Backward, Update, Write
+from gradsan.history.events import Update, Write
 from gradsan.history.tracing import makers_behind
-from gradsan.history.values import Leaf, Optimizer, Value
+from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Value
 
 STEPS_KEPT = 8
 CALLS_KEPT = 60_000
@@ -56,10 +56,7 @@ class History:
         # Stand-ins for the calls behind the nodes of a step that was watched lightly.
         self.inferred: dict[int, Value] = {}
         self.optimizers: dict[int, Optimizer] = {}
-        # The last step in which a tensor that outlived an earlier one was built on.
-        self.carried_step = -1
-        # When a tensor was last given a hook, or told to retain its gradient.
-        self.hooked_clock = 0
+        self.latest_applied: Applied | None = None
 
     def turn_page(self) -> None:
         """Start a new page, and forget the links of the oldest calls."""
@@ -84,6 +81,10 @@ class History:
     def calls(self) -> list[Value]:
         """The remembered calls, oldest first."""
         return [value for page in (*self._pages, self.page) for value in page]
+
+    def is_current(self, value: Value) -> bool:
+        """Whether its tensor is alive, and has not been written since."""
+        return self.values.get(id(value())) is value
 
     def held_leaves(self) -> list[Leaf]:
         """Those that an optimizer holds."""

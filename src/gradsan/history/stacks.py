@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(eq=False, slots=True)
 class StackEntry:
-    """One expression. Sites are interned, so they compare by identity."""
+    """One expression in one frame. There is one entry for each, so they compare by identity."""
 
     code: CodeType
     offset: int

@@ -1,8 +1,23 @@
 """Questions about the recorded data flow."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from gradsan.history.values import Leaf, Value
+
+T = TypeVar("T")
+
+
+def breadth_first(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    """The starts and all that `neighbours` leads to, each once."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for each in found:
+        for other in neighbours(each):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
 
 
 def depth_first(roots: Iterable[Value], sources: Callable[[Value], Sequence[Value]]) -> Iterator[Value]:
@@ -52,10 +67,6 @@ def unaliased(value: Value) -> Value:
 
 def makers_behind(roots: Iterable[Value]) -> dict[int, Value]:
     """The call behind each node of the roots' graph. Unlike sequence numbers, their clocks hold across threads."""
-    pending, seen = list(roots), set(roots)
-    for value in pending:
-        fresh = [source for source in value.inputs if source.tracked and source not in seen]
-        seen.update(fresh)
-        pending += fresh
-    pending.sort(key=lambda value: value.clock)
-    return {sequence: value for value in pending for sequence in range(value.first, value.last)}
+    calls = breadth_first(roots, lambda value: [source for source in value.inputs if source.tracked])
+    calls.sort(key=lambda value: value.clock)
+    return {sequence: value for value in calls for sequence in range(value.first, value.last)}

@@ -1,14 +1,14 @@
-"""The program's data flow. Unlike autograd's graph, it goes on across cuts."""
+"""The program's data flow, which goes on across cuts unlike autograd's graph, and what trains its leaves."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
-from gradsan.history.stacks import Stack
+from gradsan.history.stacks import Stack, StackEntry
 from gradsan.torchfacts.operators import Op
 
-if TYPE_CHECKING:
-    from gradsan.history.events import Applied, Backward
+T = TypeVar("T")
 
 
 class Handle(weakref.ref[Any]):
@@ -18,6 +18,67 @@ class Handle(weakref.ref[Any]):
     __hash__ = object.__hash__
     __eq__ = object.__eq__
     __ne__ = object.__ne__
+
+
+class Value(Handle):
+    """One state of one tensor, and the call that made it. Calling it gives the tensor, if that is alive."""
+
+    __slots__ = ("clock", "first", "grad_off", "inputs", "last", "leaf", "marks", "op", "stack", "step", "tracked")
+    __slots__ += ("autocast", "device", "dtype", "training")  # type: ignore[assignment]
+
+    op: Op
+    stack: Stack
+    # Emptied when the value leaves the history.
+    inputs: tuple["Value", ...]
+    # Whether it requires grad.
+    tracked: bool
+    # The call made the autograd nodes numbered from `first` up to, not including, `last`.
+    first: int
+    last: int
+    clock: int
+    step: int
+    device: Any
+    dtype: Any
+    # The dtype that autocast was set to for its device. None if autocast was off.
+    autocast: Any
+    # The mode that a module passed to dropout, batch norm or attention. None for other calls.
+    training: bool | None
+    # If it was made with grad switched off: where that happened, as far as known.
+    grad_off: Stack | None
+    leaf: "Leaf | None"
+    marks: "dict[Mark[Any], Any] | None"
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether values pass through this call while gradients do not."""
+        passes = self.tracked and self.leaf is None and not self.op.flat
+        return not passes and any(source.tracked for source in self.inputs)
+
+    def share_memory_with(self, other: "Value") -> None:
+        for mark, content in other.marks.items() if other.marks else ():
+            if mark.follows_memory:
+                mark.put(self, content)
+
+
+@dataclass(frozen=True, eq=False)
+class Mark(Generic[T]):
+    """A key under which a few values carry something extra. Sensors are told of each call on a marked value."""
+
+    # Whether views of the tensor carry it too, and the tensor keeps it when it is written.
+    follows_memory: bool = False
+
+    def on(self, value: Value) -> T | None:
+        return value.marks.get(self) if value.marks else None
+
+    def put(self, value: Value, content: T) -> None:
+        value.marks = value.marks or {}
+        value.marks[self] = content
+
+
+# A call such as `.float()` that handed back this very tensor instead of a copy.
+RETURNED_BY = Mark[tuple[Op, Stack]]()
+# It is a gradient, or was computed from one.
+FROM_GRADIENT = Mark[bool]()
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -32,18 +93,14 @@ class Leaf:
     born_clock: int = 0
     # Counts the parameters in the order of their making, from 1. The same in each run of a program.
     number: int = 0
-    # The thread that last fed or stepped it, once several threads train.
+    # The thread that last gave it a gradient or stepped it, once several threads train.
     thread: int = 0
-    # Of real numbers, on the CPU.
-    is_short_vector: bool = False
-    frozen_at: Stack = ()
-    frozen_clock: int = 0
+    # The last call that switched its `requires_grad` off.
+    frozen_by: Value | None = None
     optimizers: list["Optimizer"] = field(default_factory=list)
-    # Its values were loaded, copied or computed, not drawn at random or set to a constant.
+    # Kept by the `origins` sensor: its values were loaded, copied or computed, not random or constant.
     is_given: bool = False
-    # The parameters that those values came from.
-    sources: tuple[weakref.ref["Leaf"], ...] = ()
-    # The passes whose gradients are in its `.grad` now.
+    # The rest is kept by the `gradients` sensor. First, the passes whose gradients are in its `.grad` now.
     contributions: list["Backward"] = field(default_factory=list)
     # When it last got a gradient, from backward or by hand.
     fed_clock: int = 0
@@ -52,6 +109,10 @@ class Leaf:
     # When the program last wrote to it, outside an optimizer.
     written_clock: int = 0
     applied: "Applied | None" = None
+
+    @property
+    def frozen_at(self) -> Stack:
+        return self.frozen_by.stack if self.frozen_by else ()
 
 
 @dataclass(eq=False, slots=True)
@@ -67,52 +128,39 @@ class Optimizer:
     is_plain: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Marks:
-    """What only a few values carry."""
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Backward:
+    """One run of the autograd engine."""
 
-    # A call such as `.float()` that handed back this very tensor instead of a copy.
-    returned_by: tuple[Op, Stack] | None = None
-    # It was alive with a graph at the end of a step: how many steps' graphs it links.
-    chain: int = 0
-    # It is this leaf's `.grad`, or shares its memory.
-    gradient_of: Leaf | None = None
-    # It was computed from a gradient.
-    is_gradient: bool = False
-    # Where its memory came to be shared with NumPy.
-    shared_at: Stack = ()
-    # A call has taken it as an argument.
-    is_used: bool = False
-
-
-class Value(Handle):
-    """One state of one tensor, and the call that made it. Calling it gives the tensor, if that is alive."""
-
-    __slots__ = ("clock", "first", "grad_off", "inputs", "last", "leaf", "marks", "op", "stack", "step", "tracked")
-
-    op: Op
     stack: Stack
-    # Emptied when the value leaves the history.
-    inputs: tuple["Value", ...]
-    # Whether it requires grad.
-    tracked: bool
-    # The call made the autograd nodes numbered from `first` up to, not including, `last`.
-    first: int
-    last: int
+    roots: tuple[Value, ...]
+    # False for `autograd.grad`.
+    accumulates: bool
+    retains: bool
+    sequence: int
     clock: int
     step: int
-    # If it was made with grad switched off: where that happened, as far as known.
-    grad_off: Stack | None
-    leaf: Leaf | None
-    marks: Marks | None
-
-    def mark(self) -> Marks:
-        if self.marks is None:
-            self.marks = Marks()
-        return self.marks
+    # The values given as `inputs=`.
+    inputs: tuple[Value, ...] = ()
+    # The pass that this one runs inside, as under reentrant checkpointing.
+    outer: "Backward | None" = None
+    # The leaves whose `.grad` it adds to. Known only for passes that are checked closely.
+    reached: Sequence[Leaf] = ()
+    is_close: bool = False
 
     @property
-    def is_cut(self) -> bool:
-        """Whether values pass through this call while gradients do not."""
-        passes = self.tracked and self.leaf is None and not self.op.flat
-        return not passes and any(source.tracked for source in self.inputs)
+    def outermost(self) -> "Backward":
+        return self.outer.outermost if self.outer else self
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Applied:
+    """Gradients are about to change these leaves, through an optimizer or by hand."""
+
+    leaves: Sequence[Leaf]
+    # For a hand-written update, its instruction.
+    by: Optimizer | StackEntry | None
+    stack: Stack
+    sequence: int
+    clock: int
+    step: int

@@ -68,7 +68,7 @@ class _Extension:
     def _report(self) -> None:
         assert self._watch is not None
         if monitor := self._watch._watcher.monitor:
-            monitor.probe.guarded(monitor.finish)
+            monitor.probe.guard.run(monitor.finish)
         findings, coverage = self._watch.findings, self._watch._collected.coverage
         self._shown = findings
         for finding in findings:
@@ -100,7 +100,7 @@ class _Extension:
         # A cell that trained is judged like a program that ended. Any other may be half of a step.
         if monitor.coverage.steps != self._steps:
             self._steps = monitor.coverage.steps
-            monitor.probe.guarded(monitor.conclude)
+            monitor.probe.guard.run(monitor.conclude)
         self._show_news(self._watch)
 
     def _show_news(self, watch: "Watch") -> None:

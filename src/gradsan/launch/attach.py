@@ -4,12 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from gradsan.common import debug
 from gradsan.launch.sink import SpoolSink
-from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
 
 
 def attach(environment: Mapping[str, str]) -> None:
+    debug.start(environment)
+    # Imported once the log is open, which then gets any failure.
+    from gradsan.session.watcher import Watcher
+
     fields: dict[str, Any] = json.loads(environment["GRADSAN_SETTINGS"])
     for name, value in fields.items():
         if isinstance(value, list):
@@ -20,4 +24,4 @@ def attach(environment: Mapping[str, str]) -> None:
 
         TrialWatcher(settings, sink, environment).start(whole_process=True)
     else:
-        Watcher(settings, sink).start(whole_process=True)
+        Watcher(settings, sink, sink.wait_until_shown).start(whole_process=True)

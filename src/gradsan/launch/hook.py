@@ -129,6 +129,8 @@ def _attach() -> None:
         if _ENVIRONMENT.get("GRADSAN_STRICT") == "1":
             raise
         _report_failure(f"{type(error).__name__}: {error}")
+        if (debug := sys.modules.get("gradsan.common.debug")) is not None:
+            debug.swallow("attaching", error)
 
 
 def _report_failure(reason: str) -> None:

@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
+from gradsan.common import debug
 from gradsan.common.errors import InputError
 from gradsan.findings.merge import merge_coverage
 from gradsan.findings.model import Finding
@@ -20,9 +21,6 @@ from gradsan.findings.report import Report
 from gradsan.launch.signals import SignalRelay
 from gradsan.launch.spool import Spool
 from gradsan.settings import Settings
-
-if TYPE_CHECKING:
-    from gradsan.repair.suggest import Reader
 
 _BOOT = Path(__file__).resolve().parent / "boot"
 _POLL_SECONDS = 0.1
@@ -42,14 +40,14 @@ def supervise(
     stderr: Stream = None,
     timeout: float | None = None,
     on_findings: Callable[[list[Finding]], None] | None = None,
-    read: "Reader | None" = None,
+    complete: Callable[[Finding], Finding] = lambda finding: finding,
     interruptible: bool = False,
 ) -> Report:
     """Run `command` to its end and report on it. Prints nothing.
 
     `env` adds to our environment. The streams are inherited unless given; to capture one, pass a file, not a pipe.
     After `timeout` seconds the program is terminated. `on_findings` gets all findings established so far,
-    whenever the program has written something. `read` gives the sources to edit, if not those on disk.
+    whenever the program has written something. `complete` is applied to each finding of the report.
     Raises InputError if the command cannot be started. With `interruptible`, raises KeyboardInterrupt
     once the program has ended if a signal came meanwhile.
     """
@@ -76,8 +74,7 @@ def supervise(
                     try:
                         on_findings(spool.findings(failed=None))
                     except Exception as error:  # our bug must not end the user's run
-                        if os.environ.get("GRADSAN_STRICT") == "1":
-                            raise
+                        debug.swallow("showing findings", error)
                         spool.problems.append(f"stopped showing findings during the run: {error!r}")
                         on_findings = None
                 for path in waiting:
@@ -94,20 +91,11 @@ def supervise(
             command=list(command),
             exit_status=status,
             timed_out=timed_out,
-            findings=[with_changes(finding, read) for finding in spool.findings(failed=status != 0)],
+            findings=list(map(complete, spool.findings(failed=status != 0))),
             coverage=merge_coverage(process.coverage for process in processes),
             processes=processes,
             problems=spool.problems,
         )
-
-
-def with_changes(finding: Finding, read: "Reader | None" = None) -> Finding:
-    """Work out the source edits of the finding's remedies, if that is still to do."""
-    if any(remedy.edit for remedy in finding.remedies) and not any(remedy.changes for remedy in finding.remedies):
-        from gradsan.repair.suggest import fill_changes  # brings in libcst, which a clean run never needs
-
-        fill_changes(finding, read)
-    return finding
 
 
 def _environment(spool: str, settings: Settings, extra: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 Each is looked up once, at import. One that is missing gets a stand-in, and `missing` says what that costs.
 """
 
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -25,6 +26,7 @@ SAVED_TENSORS = "checks of saved tensors"
 AFTER_COMPILING = "all checks once compiled code runs"
 LIGHT_WRITES = "tracing of in-place `torch.nn.functional` calls in light steps"
 MODULE_NAMES = "tracing of in-place modules to where they were built"
+FREED_STORAGES = "tracing of storages that are resized"
 
 # By loss, the first API whose absence causes it.
 missing: dict[str, str] = {}
@@ -50,6 +52,14 @@ def require(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
+def resolve(path: str) -> Any:
+    """The same for a class, by its full name."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        raise Missing(path) from None
+
+
 def _storage_id_by_object(tensor: Any) -> int:
     with without_overrides():
         return storage_identity(tensor.untyped_storage())
@@ -71,6 +81,7 @@ mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at")
 ACCUMULATOR: Any = _find("_C._functions.AccumulateGrad")
 _without_autocast: Callable[[], Any] = _find("_C._DisableAutocast", VALUES, nullcontext)
 _storage_id: Callable[[Any], int] = getattr(torch._C, "_storage_id", _storage_id_by_object)
+is_any_autocast_on: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _nn_operators: Any = _find("_C._nn", LIGHT_WRITES, SimpleNamespace())
 _forwarder: Any = _find("_VF", LIGHT_WRITES, SimpleNamespace())
 _forwarded: Any = _find("_C._VariableFunctions", LIGHT_WRITES, SimpleNamespace())
@@ -84,6 +95,7 @@ _register_builtin: Any = _find("jit._builtins._register_builtin")
 _find("autograd._engine_run_backward")
 _find("Tensor._version")
 _find("Tensor._base")
+_find("UntypedStorage._cdata", FREED_STORAGES)
 _find("Tensor._backward_hooks", VALUES)
 _find("Tensor._post_accumulate_grad_hooks", VALUES)
 SAVED_TENSOR: Any = _find("_C._autograd.SavedTensor", SAVED_TENSORS)
@@ -98,7 +110,17 @@ IGNORED_CALLS = name_set("""
     _record_function_exit
 """)
 SET_GRAD_MODE = "_set_grad_enabled"
+FOREACH = "_foreach_"
 UNNAMED_NODE = "CppFunction"
+DEVICE_MODE = "DeviceContext"
+# The compiler differentiates these stand-ins while it traces.
+TRACED_TENSORS = name_set("FakeTensor FunctionalTensor")
+# Keys in the `__dict__` of a module.
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+# Modules, classes and methods that are patched.
+COMPILER_FRAMES, SCRIPTS = "torch._dynamo.eval_frame", "torch.jit._script"
+VARIABLE_TYPE = "torch.autograd.variable.VariableMeta"
+FUNCTION_NODE, FUNCTION_CONTEXT = "torch.autograd.function.BackwardCFunction", "torch.autograd.function.FunctionCtx"
 ENGINE_ENTRY = "_engine_run_backward"
 THREAD_ENTRY = "_bootstrap_inner"
 REPLICA_ENTRY = "_pre_forward"
@@ -129,7 +151,12 @@ def storage_of(tensor: Any) -> int:
 
 def storage_identity(storage: Any) -> int:
     """The same number as `storage_of` gives for a tensor in it."""
-    return int(storage._cdata)
+    return int(getattr(storage, "_cdata", 0))
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor. Any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def base_of(tensor: Any) -> Any:
@@ -158,7 +185,7 @@ def are_hooks_set() -> bool:
 
 
 def may_be_packed(node: Any) -> bool:
-    """Where saves are opaque, `Packing` puts its answer here while a watcher runs."""
+    """Where saves are opaque, `SavedTensorHooks` puts its answer here while a watcher runs."""
     return True
 
 
@@ -310,7 +337,8 @@ def register_script_builtin(function: Any, original: Any) -> None:
 
 def replicated_parameters(model: Any) -> list[Any]:
     """The parameters of a DistributedDataParallel model, in the order that its errors count them."""
-    return [parameter for parameter in model._module_parameters if parameter.requires_grad]
+    parameters = getattr(model, "_module_parameters", None) or model.parameters()
+    return [parameter for parameter in parameters if parameter.requires_grad]
 
 
 def self_test() -> None:
@@ -323,16 +351,16 @@ def self_test() -> None:
         view = leaf.view(1)
         if not hasattr(view.grad_fn, "_sequence_nr") or sequence_of(view.grad_fn) != before:
             raise Missing("a working torch.autograd.graph.Node._sequence_nr")
-        with suppress(AttributeError):
-            if storage_of(view) == storage_of(leaf) != 0:
-                return
-        raise Missing("a working torch._C._storage_id")
+        if not storage_of(view) == storage_of(leaf) != 0:
+            raise Missing("a working torch._C._storage_id")
 
 
 def checkpoint_record(module: Any) -> Any:
     """The class that holds the state of one non-reentrant checkpoint."""
     record = require(module, "_CheckpointFrame")
-    require(record, RECOMPUTATION_CHECK)
+    # Only instances have these.
+    for name in sorted({"metadata_fn", "weak_holders", "recomputed"}.difference(record.__init__.__code__.co_names)):
+        raise Missing(f"{module.__name__}.{record.__name__}.{name}")
     return record
 
 

@@ -4,6 +4,7 @@ import signal
 from collections import Counter
 from collections.abc import Container, Iterator
 
+from gradsan.common.units import counted
 from gradsan.findings.merge import identity
 from gradsan.findings.model import Coverage, Finding, Remedy
 from gradsan.findings.report import Report
@@ -84,10 +85,6 @@ def checked_words(coverage: Coverage) -> str:
 def remark(text: str) -> Line:
     """A line in gradsan's own voice."""
     return [("gradsan:", "headline"), (f" {text}", "")]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
 def _signal_name(number: int) -> str:

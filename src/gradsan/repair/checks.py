@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gradsan.common.units import counted
 from gradsan.findings.model import Change, Finding, Place, Remedy
-from gradsan.render.terminal import counted
 from gradsan.repair.reruns import Rerun, Reruns
 from gradsan.repair.traces import Trace, first_other_gradient, first_other_loss, other_lines
+from gradsan.rules.base import RepairCheck
+from gradsan.rules.catalog import RULES
 
-_WRITES = frozenset({"saved-tensor-modified", "hidden-write"})
+_WRITES = {name for name, rule in RULES.items() if rule.repair_check is RepairCheck.SAME_AS_REFERENCE}
 # A leak takes this long to show, and so to show that it is gone.
 _FEWEST_STEPS = 40
 _STEPS_AFTER_FAULT = 10
@@ -62,6 +64,7 @@ class Check:
 
     def __init__(self, reruns: Reruns, before: Rerun, finding: Finding, most_steps: int) -> None:
         self._reruns, self._before, self._finding = reruns, before, finding
+        self._asks = RULES[finding.rule].repair_check
         self._fault_step = max([finding.step or 0, *(event.step or 0 for event in finding.events)])
         self.steps = min(most_steps, max(_FEWEST_STEPS, self._fault_step + _STEPS_AFTER_FAULT))
 
@@ -72,7 +75,7 @@ class Check:
             verdict.facts.append(self._findings(remedy, after))
             verdict.facts.append(self._forward(after))
             verdict.facts.append(self._parameters(after))
-            if self._finding.rule in _WRITES:
+            if self._asks is RepairCheck.SAME_AS_REFERENCE:
                 self._against_reference(verdict)
             elif self._before.failed:
                 self._earlier_updates(verdict)
@@ -119,17 +122,15 @@ class Check:
 
     def _forward(self, after: Rerun) -> str:
         """Up to the fault, the edit must change nothing."""
-        finding, before = self._finding, self._before
+        before = self._before
         if before.failed:
             prefix = before.trace.before("error")
-            # A loss that was tied to an old graph is meant to change.
-            ours = prefix.only("pass", *["error"] * (finding.rule != "graph-freed"))
+            ours = prefix.only("pass", *["error"] * (self._asks is not RepairCheck.NEW_LOSS))
             ours = [record for at, record in enumerate(ours) if record.kind == "pass" or at == len(ours) - 1]
         else:
             prefix = before.trace.before("update")
             ours = prefix.only("pass")
-            # A repair of the update itself shows from the second pass on.
-            ours = ours if prefix.only("update") and finding.rule != "not-optimized" else ours[:1]
+            ours = ours if prefix.only("update") and self._asks is not RepairCheck.TRAINS_MORE else ours[:1]
         theirs = after.trace.only("pass") + after.trace.only("error")[-1:]
         if (other := first_other_loss(ours, theirs)) is not None:
             raise _Disagreement(f"it changes the loss in step {other.step}, before the fault", in_reference=False)
@@ -155,7 +156,7 @@ class Check:
             raise _Rejection(
                 f"{counted(len(lost), 'parameter')} would lose {'its' if len(lost) == 1 else 'their'} gradient"
             )
-        if self._finding.rule == "not-optimized" and before.trace.only("update") and after.trace.fed() <= fed:
+        if self._asks is RepairCheck.TRAINS_MORE and before.trace.only("update") and after.trace.fed() <= fed:
             raise _Rejection("no further parameter is updated")
         return "no parameter loses its gradient"
 

@@ -12,6 +12,7 @@ from gradsan.findings.model import Finding
 from gradsan.findings.report import Report
 from gradsan.launch.redirects import stand_in_path
 from gradsan.launch.supervisor import supervise
+from gradsan.repair.suggest import with_changes
 from gradsan.repair.traces import Trace
 from gradsan.repair.workspace import Workspace
 from gradsan.settings import Settings
@@ -84,7 +85,7 @@ class Reruns:
                     stdout=out,
                     stderr=err,
                     timeout=limit,
-                    read=workspace.read,
+                    complete=lambda finding: with_changes(finding, workspace.read),
                     interruptible=True,
                 )
             self._slowest = max(self._slowest, time.monotonic() - began)

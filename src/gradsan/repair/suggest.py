@@ -7,10 +7,18 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from gradsan.common import debug
 from gradsan.findings.model import Change, Finding, Remedy
 from gradsan.repair.source import SourceError, SourceFile
 
 Reader = Callable[[str], SourceFile | None]
+
+
+def with_changes(finding: Finding, read: Reader | None = None) -> Finding:
+    """Work out the source edits of the finding's remedies, if that is still to do."""
+    if not any(remedy.changes for remedy in finding.remedies):
+        fill_changes(finding, read)
+    return finding
 
 
 def fill_changes(finding: Finding, read: Reader | None = None) -> None:
@@ -33,8 +41,8 @@ def read_source(path: str) -> SourceFile | None:
         entry = linecache.cache.get(path)
         if entry is not None and len(entry) == 4 and entry[1] is None:
             return SourceFile.from_text("".join(entry[2]))
-    except (OSError, SourceError):
-        pass
+    except (OSError, SourceError) as error:
+        debug.log(f"no edits for {path}: {error}")
     return None
 
 
@@ -45,9 +53,8 @@ def _changes(remedy: Remedy, read: Reader) -> tuple[Change, ...]:
 
         return changes_for(remedy, read) or ()
     except Exception as error:
-        lacks_libcst = isinstance(error, ModuleNotFoundError) and error.name == "libcst"
-        if os.environ.get("GRADSAN_STRICT") == "1" and not lacks_libcst:
-            raise
+        if not (isinstance(error, ModuleNotFoundError) and error.name == "libcst"):
+            debug.swallow(f"the edit {remedy.edit}", error)
         return ()
 
 

@@ -2,16 +2,18 @@
 
 import textwrap
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from enum import Enum, auto
+from typing import Any, Protocol, TypeVar
 
 from gradsan.findings.model import Finding
-from gradsan.history.events import Backward
 from gradsan.history.failures import Failure
 from gradsan.history.log import History
 from gradsan.history.values import Leaf, Value
 from gradsan.torchfacts.errors import ErrorKind
+
+Handler = TypeVar("Handler", bound=Callable[..., None])
 
 
 class Names(Protocol):
@@ -33,9 +35,9 @@ class Names(Protocol):
 class Live(Protocol):
     """The probe's answers about the values of leaves."""
 
-    def gradient_size(self, leaf: Leaf) -> float | None: ...
+    def gradient_sizes(self, leaves: Sequence[Leaf]) -> list[float | None]: ...
 
-    def fingerprint(self, leaf: Leaf) -> float | None: ...
+    def checksums(self, leaves: Sequence[Leaf]) -> list[int | None]: ...
 
     def is_trainable(self, leaf: Leaf) -> bool: ...
 
@@ -50,34 +52,47 @@ class Context:
     withdraw: Callable[[Finding], None]
 
 
-class Tracker:
-    """Follows a run for a fault that PyTorch does not report."""
+def handles(record: type) -> Callable[[Handler], Handler]:
+    """Have a method of a `Detector` called with each record of this type."""
 
-    # The types of event that `observed` is given.
-    events: tuple[type, ...] = ()
+    def register(method: Handler) -> Handler:
+        vars(method)["handles"] = record
+        return method
+
+    return register
+
+
+class Detector:
+    """Follows a run for a fault that PyTorch does not report.
+
+    It can handle each `Backward`, `Update` and `StepEnded` of a close step, and the records of its rule's sensors.
+    """
 
     def __init__(self, context: Context) -> None:
         self.context = context
-
-    @property
-    def is_suspicious(self) -> bool:
-        """Whether it needs to see the next step to decide about something."""
-        return False
-
-    def backward_ended(self, backward: Backward) -> None:
-        """Only for passes that were checked closely."""
-
-    def observed(self, event: object) -> None:
-        """Gets the events and evidence of `gradsan.history`."""
+        # Each `Suspects` of this detector lists itself here.
+        self.suspect_lists: list[Any] = []
 
     def resumed(self) -> None:
         """Some steps were not watched closely, so what happened in them is unknown."""
 
     def finish(self) -> None:
-        """The run is over: the last chance to report."""
+        """The run is over. After this the remaining suspects are judged."""
 
     def remark(self) -> None:
         """The run is over and found no fault, so notes cannot be the knock-on effects of one."""
+
+
+class RepairCheck(Enum):
+    """What `fix` asks of an edit, beyond ending the finding and changing nothing before the fault."""
+
+    PLAIN = auto()
+    # The gradients equal those of a run in which backward reads copies of what forward saved.
+    SAME_AS_REFERENCE = auto()
+    # The loss whose backward raised is meant to change.
+    NEW_LOSS = auto()
+    # More parameters are updated, which shows from the second pass on.
+    TRAINS_MORE = auto()
 
 
 @dataclass(frozen=True)
@@ -95,7 +110,16 @@ class Rule:
     # The errors that `explain` is asked about.
     errors: tuple[ErrorKind, ...] = ()
     explain: Callable[[Failure, Context], list[Finding]] | None = None
-    tracker: type[Tracker] | None = None
+    detector: type[Detector] | None = None
+    # The modules of `probe.sensors` that it needs.
+    sensors: tuple[str, ...] = ()
+    # The field of `Settings` that switches it on, if it is off by default.
+    opt_in: str = ""
+    # Other rules whose findings its detector may report.
+    also_reports: tuple[str, ...] = ()
+    # Rules whose warning on the same expression as one of its findings has the same cause, and is dropped.
+    supersedes: tuple[str, ...] = ()
+    repair_check: RepairCheck = RepairCheck.PLAIN
 
     @property
     def text(self) -> str:

@@ -2,68 +2,58 @@
 
 import re
 from collections.abc import Callable
+from importlib import import_module
 
+from gradsan.findings.filters import is_selected
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.rules.base import Context, Rule
-from gradsan.rules.raised import (
-    checkpoint_mismatch,
-    ddp_mismatch,
-    function_contract,
-    graph_freed,
-    inference_tensor,
-    leaf_modified,
-    no_graph,
-    non_leaf,
-    saved_tensor_modified,
-    unexplained,
-    unused_input,
-    view_modified,
-)
+from gradsan.rules.raised import function_contract, unexplained
 from gradsan.rules.shared.graphs import around_failure
-from gradsan.rules.silent import (
-    gradient_cut,
-    graph_leak,
-    hidden_write,
-    nonfinite_gradient,
-    not_optimized,
-    stale_gradient,
-    stale_value,
-    wrong_backward,
-)
+from gradsan.settings import Settings
 
-_ALL = (
-    saved_tensor_modified.RULE,
-    graph_freed.RULE,
-    leaf_modified.RULE,
-    view_modified.RULE,
-    no_graph.RULE,
-    unused_input.RULE,
-    non_leaf.RULE,
-    function_contract.RULE,
-    inference_tensor.RULE,
-    checkpoint_mismatch.RULE,
-    ddp_mismatch.RULE,
-    hidden_write.RULE,
-    stale_value.RULE,
-    graph_leak.RULE,
-    gradient_cut.RULE,
-    not_optimized.RULE,
-    stale_gradient.RULE,
-    nonfinite_gradient.RULE,
-    wrong_backward.RULE,
-    unexplained.RULE,
+# In the order of the manual, which is also the order in which rules are asked.
+_MODULES = (
+    "raised.saved_tensor_modified",
+    "raised.graph_freed",
+    "raised.leaf_modified",
+    "raised.view_modified",
+    "raised.no_graph",
+    "raised.unused_input",
+    "raised.non_leaf",
+    "raised.function_contract",
+    "raised.inference_tensor",
+    "raised.checkpoint_mismatch",
+    "raised.ddp_mismatch",
+    "silent.hidden_write",
+    "silent.stale_value",
+    "silent.graph_leak",
+    "silent.gradient_cut",
+    "silent.not_optimized",
+    "silent.stale_gradient",
+    "silent.nonfinite_gradient",
+    "silent.wrong_backward",
+    "raised.unexplained",
 )
-RULES: dict[str, Rule] = {rule.name: rule for rule in _ALL}
+_ALL: list[Rule] = [import_module(f"gradsan.rules.{module}").RULE for module in _MODULES]
+RULES = {rule.name: rule for rule in _ALL}
+
+
+def needed_for(settings: Settings) -> list[Rule]:
+    """The rules whose sensors and detectors have to run."""
+    allowed = (rule for rule in _ALL if not rule.opt_in or getattr(settings, rule.opt_in))
+    return [rule for rule in allowed if any(is_selected(name, settings) for name in (rule.name, *rule.also_reports))]
 
 
 def is_autograd_error(message: object) -> bool:
     return isinstance(message, str) and any(kind.search(message) for rule in _ALL for kind in rule.errors)
 
 
-def explain(failure: Failure, context: Context, on_fault: Callable[[str, Exception], None]) -> list[Finding]:
-    """The findings of the first rule that can tell what happened."""
-    fitting = [rule for rule in _ALL[:-1] if not failure.kinds.keys().isdisjoint(rule.errors)]
+def explain(
+    failure: Failure, context: Context, needed: set[str], on_fault: Callable[[str, Exception], None]
+) -> list[Finding]:
+    """The findings of the first rule that can tell what happened. Only the `needed` rules have had their sensors."""
+    fitting = [rule for rule in _ALL if rule is not unexplained.RULE and failure.kinds.keys() & rule.errors]
     # Whatever else goes wrong in or around a custom Function is a matter of its contract.
     for rule in dict.fromkeys([*fitting, function_contract.RULE, unexplained.RULE]):
         try:
@@ -73,7 +63,8 @@ def explain(failure: Failure, context: Context, on_fault: Callable[[str, Excepti
         except Exception as fault:
             on_fault(f"the rule {rule.name}", fault)
         else:
-            if findings:
+            # The error of a rule that is switched off must not come back as unexplained.
+            if findings or (rule.sensors and rule.name not in needed):
                 return findings
     return []
 

@@ -1,23 +1,31 @@
 """Wires probe, history and rules together. A process has one monitor, shared by all its watchers."""
 
-import os
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from operator import methodcaller
 from typing import Protocol
 
+import torch
+
+from gradsan.common import debug
 from gradsan.findings.model import Coverage, Finding
-from gradsan.history.events import Backward, StepEnded, Update
+from gradsan.history.events import StepEnded, Update
 from gradsan.history.failures import Failure
 from gradsan.history.log import History
-from gradsan.probe.core import Probe
+from gradsan.history.values import Backward
+from gradsan.probe.core import SENSOR_PACKAGE, Probe
 from gradsan.probe.python.tracebacks import chain_of, drop_detours
+from gradsan.probe.read.leaves import LiveLeaves
+from gradsan.probe.record.failures import Failures
+from gradsan.probe.state.names import Names
+from gradsan.probe.state.threads import Threads
 from gradsan.rules import catalog
-from gradsan.rules.base import Context, Tracker
+from gradsan.rules.base import Context
+from gradsan.rules.detectors import Detectors
 from gradsan.session.schedule import WINDOW, Schedule
-from gradsan.session.verdicts import Token, Verdicts, token_of
+from gradsan.session.verdicts import Token, Verdicts, key_of, token_of
 from gradsan.settings import Settings
 from gradsan.torchfacts.errors import ErrorKind
 
@@ -42,29 +50,31 @@ class Monitor:
         self.probe = Probe(self.history, self, settings)
         self.coverage = Coverage()
         self._schedule = Schedule(settings)
-        self._context = Context(self.history, self.probe.names, self.probe.gradients, self._report, self._withdraw)
-        self._kinds: dict[str, Callable[[Context], Tracker]] = {}
-        self._trackers: dict[str, Tracker] = {}
-        # The methods to call, by hook or by type of event.
-        self._listeners: dict[object, list[tuple[str, Callable[..., None]]]] = {}
-        for name, rule in catalog.RULES.items():
-            if rule.tracker:
-                self.follow(name, rule.tracker)
+        self._is_sampling = not settings.every_step
+        self._threads, self._tier = self.probe.part(Threads), self.probe.tier
+        names, live = self.probe.part(Names), self.probe.part(LiveLeaves)
+        self._context = Context(self.history, names, live, self._report, self._withdraw)
+        self.detectors = Detectors(self._context, self.broke)
+        self._needed: set[str] = set()
         self._explained: deque[Token] = deque(maxlen=32)
         self._covered_at = 0.0
         self._has_raised = False
         self._lock = threading.RLock()
 
-    def follow(self, name: str, kind: Callable[[Context], Tracker]) -> None:
-        """Add a tracker that belongs to no rule."""
-        self._kinds[name] = kind
-        self._trackers[name] = kind(self._context)
-        self._listeners = {}
+    def subscribe(self, subscriber: Subscriber, settings: Settings) -> None:
+        """Start the detectors and sensors that it needs and that do not run yet."""
+        self.subscribers.append(subscriber)
+        for rule in catalog.needed_for(settings):
+            if rule.name not in self._needed:
+                self._needed.add(rule.name)
+                if rule.detector:
+                    self.detectors.add(rule.name, rule.detector)
+                self.probe.add_sensors(*rule.sensors)
+        debug.log(f"watching {' '.join(sys.argv)} with PyTorch {torch.__version__}, {settings}")
 
     def concerns(self, error: BaseException, *, in_backward: bool = False) -> bool:
-        if not isinstance(error, Exception) or ErrorKind.OUTSIDE_AUTOGRAD.search(
-            f"{type(error).__name__} {error.args[:1]}"
-        ):
+        said = f"{type(error).__name__} {error.args[:1]}"
+        if not isinstance(error, Exception) or ErrorKind.OUTSIDE_AUTOGRAD.search(said):
             return False
         return in_backward or (bool(error.args) and catalog.is_autograd_error(error.args[0]))
 
@@ -76,7 +86,8 @@ class Monitor:
             if failure.backward is not None:
                 self.coverage.backward_passes += 1
                 self.coverage.checked_closely += failure.backward.is_close
-            findings = catalog.explain(failure, self._context, self.broke)
+            findings = catalog.explain(failure, self._context, self._needed, self.broke)
+            debug.log(f"{failure.type_name} {[kind.name for kind in failure.kinds]} is {list(map(key_of, findings))}")
             for finding in findings:
                 self._offer_confirmation(finding)
             for subscriber in self.subscribers:
@@ -90,7 +101,7 @@ class Monitor:
         chain = list(chain_of(error))
         if not any(token_of(link) in self._explained for link in chain):
             for link in chain:
-                self.probe.guarded(self.probe.failures.uncaught, link)
+                self.probe.guard.run(self.probe.part(Failures).uncaught, link)
         subscriber.verdicts.fatal(map(token_of, chain))
         subscriber.verdicts.survived()
 
@@ -103,60 +114,43 @@ class Monitor:
             if self._has_raised:
                 self._went_on()
             if backward.is_close:
-                self._tell("backward_ended", backward)
-            if not self.probe.optimizers.any_made:
+                self.detectors.feed(backward)
+            if not self.history.optimizers:
                 self._end_step()
-            if (
-                self.coverage.backward_passes <= _EARLY_PASSES
-                or time.monotonic() > self._covered_at + _COVERAGE_SECONDS
-            ):
+            is_early = self.coverage.backward_passes <= _EARLY_PASSES
+            if is_early or time.monotonic() > self._covered_at + _COVERAGE_SECONDS:
                 self.publish_coverage()
 
     def updated(self, update: Update, *, is_step: bool) -> None:
         with self._lock:
             if self._has_raised:
                 self._went_on()
+            if update.groups:
+                self.detectors.feed(update)
             if is_step:
                 self._end_step()
 
-    def observed(self, event: object) -> None:
+    def emit(self, *records: object) -> None:
         with self._lock:
-            self._tell("observed", event)
-
-    def _tell(self, hook: str, *args: object) -> None:
-        topic = type(args[0]) if hook == "observed" else hook
-        if topic not in self._listeners:
-            self._listeners[topic] = [
-                (name, getattr(tracker, hook))
-                for name, tracker in self._trackers.items()
-                if (topic in tracker.events if hook == "observed" else hook in vars(type(tracker)))
-            ]
-        for name, listener in self._listeners[topic]:
-            try:
-                listener(*args)
-            except RecursionError:
-                pass
-            except Exception as fault:
-                self._trackers.pop(name, None)
-                self._listeners = {}
-                self.broke(f"the rule {name}", fault)
+            for record in records:
+                self.detectors.feed(record)
 
     def _offer_confirmation(self, finding: Finding) -> None:
         places = (finding.cause, *(event.place for event in finding.events))
         is_partial = any(place.inferred for place in places) or finding.severity == "error"
-        if is_partial and not self.probe.has_seen_whole_step and finding.watch_steps is None:
+        if is_partial and not self._tier.has_seen_whole_step and finding.watch_steps is None:
             step = self.history.step
             finding.watch_steps = f"{max(step - WINDOW, 0)}:{step}"
 
-    def saw_news(self, *, is_shape: bool = False) -> bool:
+    def look_closer(self, *, is_new_graph: bool = False) -> bool:
         with self._lock:
-            opens = self._schedule.opens_for_shape if is_shape else self._schedule.opens_for_news
-            if not self.probe.is_close and (self.probe.threads.are_several or opens(self.history.step)):
+            opens = self._schedule.opens_for_new_graph if is_new_graph else self._schedule.opens_for_new_code
+            if not self._tier.is_close and (self._threads.are_several or opens(self.history.step)):
                 self._resume(is_midway=True)
-            return self.probe.is_close
+            return self._tier.is_close
 
     def _resume(self, *, is_midway: bool) -> None:
-        self._tell("resumed")
+        self.detectors.tell_all(methodcaller("resumed"))
         self.probe.watch_closely(is_midway=is_midway)
 
     def _report(self, finding: Finding) -> None:
@@ -176,20 +170,19 @@ class Monitor:
                 subscriber.verdicts.survived()
 
     def _end_step(self) -> None:
-        history, probe = self.history, self.probe
+        history, probe, was_close = self.history, self.probe, self._tier.is_close
         is_suspicious = False
-        if probe.is_close:
-            self._tell("observed", StepEnded(history.step, history.page))
-            if not probe.settings.every_step:
-                is_suspicious = probe.overwrites.is_suspicious or any(t.is_suspicious for t in self._trackers.values())
+        if was_close:
+            self.detectors.feed(StepEnded(history.step, history.page))
+            is_suspicious = self._is_sampling and (probe.sensors.is_suspicious or self.detectors.need_close_step())
         history.step += 1
-        if probe.is_close:
+        if was_close:
             history.turn_page()
-            probe.overwrites.forget()
-        if not (probe.threads.are_several or self._schedule.is_close(history.step, is_suspicious=is_suspicious)):
+            probe.sensors.step_ended()
+        if not (self._threads.are_several or self._schedule.is_close(history.step, is_suspicious=is_suspicious)):
             if not probe.light.is_installed:
                 probe.watch_lightly()
-        elif not probe.is_close:
+        elif not was_close:
             self._resume(is_midway=False)
         self.coverage.steps += 1
         for subscriber in self.subscribers:
@@ -197,11 +190,16 @@ class Monitor:
 
     def unseen(self, what: str) -> None:
         if what not in self.coverage.unseen:
+            debug.log(f"not seen: {what}")
             self.coverage.unseen.append(what)
 
-    def broke(self, part: str, fault: Exception) -> None:
-        if os.environ.get("GRADSAN_STRICT") == "1":
-            raise fault
+    def broke(self, part: str, fault: Exception, module: str = "") -> None:
+        debug.swallow(part, fault)
+        for rule in catalog.RULES.values():
+            # Half of a sensor's evidence could make a correct program look guilty.
+            if module.removeprefix(SENSOR_PACKAGE) in rule.sensors:
+                self.detectors.remove(rule.name)
+                self.unseen(f"the rule {rule.name} (it needs a part that was switched off)")
         what = f"{part} (switched off by an internal error)"
         if what not in self.coverage.unseen:
             self.unseen(what)
@@ -218,28 +216,24 @@ class Monitor:
         with self._lock:
             self._explained.clear()
             self._schedule.start_afresh(self.history.step)
-            if not self.probe.is_close and self._schedule.is_close(self.history.step):
+            if not self._tier.is_close and self._schedule.is_close(self.history.step):
                 self._resume(is_midway=False)
 
     def conclude(self) -> None:
         """Report what the evidence so far supports."""
-        self.probe.guarded(self.probe.finiteness.settle)
-        if not self.probe.is_close:
-            self.probe.guarded(self.probe.gradients.catch_up)
-            self.probe.guarded(self.probe.finiteness.catch_up)
+        self.probe.guard.run(self.probe.sensors.weights_updated if self._tier.is_close else self.probe.sensors.catch_up)
         with self._lock:
-            self._tell("finish")
+            self.detectors.finish()
 
     def finish(self) -> None:
         self.conclude()
         with self._lock:
             if not any(subscriber.verdicts.has_alarms for subscriber in self.subscribers):
-                self._tell("remark")
+                self.detectors.tell_all(methodcaller("remark"))
         self.publish_coverage()
 
     def after_fork(self) -> None:
         """The parent reports what happened so far, and may have held the lock."""
         self.coverage = Coverage()
-        self._trackers = {name: self._kinds[name](self._context) for name in self._trackers}
-        self._listeners = {}
+        self.detectors.start_again()
         self._lock = threading.RLock()

@@ -32,21 +32,21 @@ class Schedule:
     def start_afresh(self, step: int) -> None:
         self._until, self._spent = step + FIRST_STEPS, 0
 
-    def opens_for_news(self, step: int) -> bool:
+    def opens_for_new_code(self, step: int) -> bool:
         """Whether to watch the rest of this step and the next few, since the program does something new."""
         if self._settings.watch_steps is not None or not self._has_allowance(step):
             return False
         self._until = max(self._until, step + WINDOW)
         return True
 
-    def opens_for_shape(self, step: int) -> bool:
+    def opens_for_new_graph(self, step: int) -> bool:
         """The same for a graph of a new size. Some programs make one in each step, so these grow ever rarer."""
         if step < self._next_shape:
             return False
         is_frequent = step < self._next_shape + self._gap
         self._gap = min(2 * self._gap, _LONGEST_GAP) if is_frequent else _SHORTEST_GAP
         self._next_shape = step + self._gap
-        return self.opens_for_news(step)
+        return self.opens_for_new_code(step)
 
     def _has_allowance(self, step: int) -> bool:
         return self._spent < _ALLOWANCE + _SHARE * step

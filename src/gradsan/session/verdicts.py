@@ -1,11 +1,14 @@
 """Decides what becomes of a finding: merged, silenced, fatal, survived or withdrawn."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from gradsan.common import debug
 from gradsan.findings.filters import is_silenced
-from gradsan.findings.model import Coverage, Finding, Sink
+from gradsan.findings.model import Coverage, Finding, Place, Sink
+from gradsan.rules.catalog import RULES
 from gradsan.settings import Settings
 
 _ERRORS_REMEMBERED = 32
@@ -23,6 +26,11 @@ def token_of(error: BaseException) -> Token:
 
 def key_of(finding: Finding) -> str:
     return f"{finding.rule} {finding.cause.file}:{finding.cause.line}"
+
+
+def _end(place: Place) -> float:
+    """The column at which a place leaves its first line."""
+    return place.end_column if place.end_column and place.end_line == place.line else math.inf
 
 
 @dataclass
@@ -57,10 +65,11 @@ class Verdicts:
     def report(self, finding: Finding) -> bool:
         """Returns whether it is a new error or warning."""
         key = key_of(finding)
-        if key in self._standing or is_silenced(finding, self._settings):
+        if key in self._standing:
             return False
-        place = key.partition(" ")[2]
-        if finding.severity != "error" and any(other.partition(" ")[2] == place for other in self._standing):
+        reason = "silenced" if is_silenced(finding, self._settings) else self._superseded(finding)
+        debug.log(f"{finding.severity} {key} is {reason or 'reported'}: {finding.message}")
+        if reason:
             return False
         if finding.severity == "note":
             self._fold(finding.rule, finding)
@@ -73,8 +82,19 @@ class Verdicts:
         self._sink.publish(key, finding)
         return True
 
+    def _superseded(self, finding: Finding) -> str:
+        """Any alarm on its line makes a note needless. A warning goes only if it has the same cause."""
+        for other in self._standing.values() if finding.severity != "error" else ():
+            ours, theirs = finding.cause, other.cause
+            is_apart = (ours.column or 0) >= _end(theirs) or (theirs.column or 0) >= _end(ours)
+            is_covered = finding.severity == "note" or (finding.rule in RULES[other.rule].supersedes and not is_apart)
+            if is_covered and (ours.file, ours.line) == (theirs.file, theirs.line):
+                return f"superseded by {other.rule}"
+        return ""
+
     def withdraw(self, finding: Finding) -> None:
         key = key_of(finding)
+        debug.log(f"{key} is withdrawn")
         self._unfold(finding.rule, key)
         if self._standing.pop(key, None) is not None or key in self._earlier:
             self._earlier.discard(key)

@@ -5,14 +5,15 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from gradsan.findings.model import Coverage, Finding, Sink
-from gradsan.launch.sink import SpoolSink
 from gradsan.probe import private
+from gradsan.probe.guard import say_missing
 from gradsan.probe.hooks.mode_scope import is_forked_loader_worker
-from gradsan.probe.lacks import announce
+from gradsan.probe.listener import Requests
 from gradsan.session.monitor import Monitor
 from gradsan.session.verdicts import Verdicts
 from gradsan.settings import Settings
@@ -35,8 +36,9 @@ def _break_in_program() -> None:
 
 
 class Watcher:
-    def __init__(self, settings: Settings, sink: Sink) -> None:
-        self._settings, self._sink = settings, sink
+    def __init__(self, settings: Settings, sink: Sink, wait_until_shown: Callable[[], None] = lambda: None) -> None:
+        # The debugger's prompt should come below the finding.
+        self._settings, self._sink, self._wait_until_shown = settings, sink, wait_until_shown
         self.verdicts = Verdicts(settings, sink)
         self._monitor: Monitor | None = None
         self._has_error = False
@@ -48,13 +50,13 @@ class Watcher:
             try:
                 private.self_test()
             except private.Missing as api:
-                self.verdicts.cover(Coverage(unseen=[announce(str(api), private.EVERYTHING)]))
+                self.verdicts.cover(Coverage(unseen=[say_missing(str(api), private.EVERYTHING)]))
                 return
             monitor = Monitor(self._settings)
             monitor.probe.start()
             _monitor = monitor
         self._monitor = _monitor
-        _monitor.subscribers.append(self)
+        _monitor.subscribe(self, self._settings)
         self.verdicts.cover(_monitor.coverage)
         if whole_process:
             self._follow_process()
@@ -66,7 +68,7 @@ class Watcher:
             return
         if error is not None:
             self.uncaught(error)
-        monitor.probe.guarded(monitor.finish)
+        monitor.probe.guard.run(monitor.finish)
         self._monitor = None
         monitor.subscribers.remove(self)
         if not monitor.subscribers:
@@ -75,7 +77,7 @@ class Watcher:
 
     def uncaught(self, error: BaseException) -> None:
         if self._monitor is not None:
-            self._monitor.probe.guarded(self._monitor.uncaught, error, self)
+            self._monitor.probe.guard.run(self._monitor.uncaught, error, self)
 
     def explained(self, error: BaseException, findings: list[Finding]) -> None:
         """PyTorch is raising `error`, for these reasons."""
@@ -85,12 +87,7 @@ class Watcher:
         """An error or warning was found while the program runs on."""
         if self._settings.pdb and finding.severity == "error" and not self._has_error and self._monitor is not None:
             self._has_error = True
-            self._monitor.probe.requests.extend([self._let_findings_show, _break_in_program])
-
-    def _let_findings_show(self) -> None:
-        """The debugger's prompt should come below the finding."""
-        if isinstance(self._sink, SpoolSink):
-            self._sink.wait_until_shown()
+            self._monitor.probe.part(Requests).extend([self._wait_until_shown, _break_in_program])
 
     def stepped(self, steps: int) -> None:
         if steps == self.last_step:
@@ -98,7 +95,7 @@ class Watcher:
 
     def request_end(self) -> None:
         if self._monitor is not None:
-            self._monitor.probe.requests.append(self._end_program)
+            self._monitor.probe.part(Requests).append(self._end_program)
 
     def _end_program(self) -> None:
         self.stop()
@@ -118,7 +115,7 @@ class Watcher:
             show_error(kind, error, error.__traceback__)
             if self._settings.pdb and self._has_error:
                 self.stop()
-                self._let_findings_show()
+                self._wait_until_shown()
                 import pdb
 
                 pdb.post_mortem(error.__traceback__)
@@ -157,7 +154,9 @@ class Watcher:
                 raise
             self.stop()
 
-        probe = self._monitor.probe
-        probe.hook_module(
-            "multiprocessing.process", "child processes", lambda m: probe.patches.intercept(m.BaseProcess, "run", run)
+        patches = self._monitor.probe.patches
+        patches.when_imported(
+            "multiprocessing.process",
+            "child processes",
+            lambda module: patches.intercept(module.BaseProcess, "run", run),
         )

@@ -39,16 +39,13 @@ def name_set(text: str) -> frozenset[str]:
 UNSEEN = Op("unseen")
 AUTOGRAD_GRAD = Op("autograd.grad")
 
-IGNORED = name_set("""
+_IGNORED = name_set("""
     size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage storage get_device
     is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_pinned is_shared is_signed is_same_size
     is_coalesced has_names sparse_dim dense_dim dim_order __len__ __hash__ __repr__ __format__ __dir__ __bool__
     __contains__ __reduce_ex__ __setstate__ __dlpack_device__ equal allclose register_post_accumulate_grad_hook
     share_memory_ record_stream rename_ backward grad result_type
 """)
-CREATORS = name_set("new new_zeros new_ones new_empty new_full new_empty_strided")
-CONVERTERS = name_set("to type_as view_as reshape_as expand_as")
-ESCAPES = name_set("item tolist numpy __array__ __float__ __int__ __index__ __complex__")
 VIEW_PROPERTIES = name_set("data T mT H mH real imag")
 ALIASES = VIEW_PROPERTIES | name_set("""
     detach view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to
@@ -59,14 +56,23 @@ DETACHING = name_set("detach detach_ data set.data")
 FLAT = name_set("round sign sgn floor ceil trunc fix round_ sign_ floor_ ceil_ trunc_ fix_ floor_divide __floordiv__")
 ADDING = name_set("add add_ __iadd__ __radd__")
 SUBTRACTING = name_set("sub sub_ __isub__ rsub __rsub__")
+SCALING = name_set("mul mul_ __imul__ div div_ __itruediv__")
 COMPARISONS = name_set("gt ge lt le eq ne __eq__ __ne__ isnan isfinite isinf")
 HOOKING = name_set("register_hook retain_grad")
-AUTOGRAD_METHODS = HOOKING | name_set("requires_grad_ detach_")
 AUTOGRAD_PROPERTIES = name_set("get.grad set.grad delete.grad set.data set.requires_grad")
 IN_PLACE_OPERATORS = name_set("""
     __setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__
     __ixor__ __ilshift__ __irshift__
 """)
+# For the calls whose role cannot be told from the form of their names.
+ROLES = {
+    **dict.fromkeys(_IGNORED, Role.IGNORE),
+    **dict.fromkeys(HOOKING | name_set("requires_grad_ detach_"), Role.PROPERTY),
+    **dict.fromkeys(name_set("item tolist numpy __array__ __float__ __int__ __index__ __complex__"), Role.ESCAPE),
+    **dict.fromkeys(name_set("new new_zeros new_ones new_empty new_full new_empty_strided"), Role.CREATE),
+    **dict.fromkeys(name_set("to type_as view_as reshape_as expand_as"), Role.CONVERT),
+    **dict.fromkeys(IN_PLACE_OPERATORS, Role.WRITE),
+}
 # The keywords that can turn a call into a write.
 WRITING_KEYWORDS = name_set("out inplace max_norm")
 # The modules of `torch.nn` that write because of an option given when they were built.

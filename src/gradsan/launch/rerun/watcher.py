@@ -13,6 +13,7 @@ from gradsan.launch.redirects import Redirects
 from gradsan.launch.rerun.recorder import Recorder
 from gradsan.probe import private
 from gradsan.probe.core import Probe
+from gradsan.probe.state.functions import Functions
 from gradsan.probe.state.tensors import PLAIN, tensors_in
 from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
@@ -34,7 +35,8 @@ class TrialWatcher(Watcher):
         super().start(whole_process=whole_process)
         assert self._monitor is not None
         probe = self._monitor.probe
-        self._monitor.follow("recording for `fix`", self._new_recorder)
+        probe.add_sensors("gradients")
+        self._monitor.detectors.add("recording for `fix`", self._new_recorder)
         _seed(probe)
         self._keep_checkpoints(probe)
         if self._trial["reference"]:
@@ -67,7 +69,7 @@ class TrialWatcher(Watcher):
 
         probe.patches.intercept(torch, "save", redirected(1, "f"))
         probe.patches.intercept(torch.serialization, "save", redirected(1, "f"))
-        probe.hook_module(
+        probe.patches.when_imported(
             "safetensors.torch",
             "safetensors",
             lambda module: probe.patches.intercept(module, "save_file", redirected(1, "filename")),
@@ -82,7 +84,7 @@ def _seed(probe: Probe) -> None:
     seed = int(os.environ.get("RANK", "0") or 0)
     random.seed(seed)
     torch.manual_seed(seed)
-    probe.hook_module("numpy.random", "seeding NumPy", lambda module: module.seed(seed))
+    probe.patches.when_imported("numpy.random", "seeding NumPy", lambda module: module.seed(seed))
 
 
 def _keep_saved_values(probe: Probe) -> None:
@@ -96,7 +98,7 @@ def _keep_saved_values(probe: Probe) -> None:
         result = original(*args, **kwargs)
         with private.without_overrides():
             node = next((tensor.grad_fn for tensor in tensors_in((result,), 1) if tensor.requires_grad), None)
-        if private.function_of(node) is args[0] and probe.functions.describe(args[0]).is_user:
+        if private.function_of(node) is args[0] and probe.part(Functions).describe(args[0]).is_user:
             vars(node).update({name: copied(held) for name, held in vars(node).items() if type(held) in PLAIN})
         return result
 

@@ -1,10 +1,8 @@
 """Looks live nodes up in the tables of `torchfacts.nodes`."""
 
-from itertools import islice
 from typing import Any
 
 from gradsan.probe import private
-from gradsan.probe.graph.walk import Walk
 from gradsan.torchfacts.nodes import READ_BY, SHAPE_ONLY, SINGULAR, STAYS_FINITE, bare_name
 
 
@@ -40,12 +38,3 @@ def edges_reading(node: Any, saved: str, outgoing: Any) -> list[int]:
         return []
     edges = READ_BY.get(name, {}).get(saved, range(len(outgoing)))
     return [edge for edge in edges if edge < len(outgoing) and outgoing[edge] is not None]
-
-
-def risky_nodes(walk: Walk) -> list[Any]:
-    """The nodes that could make a NaN although the loss is finite. The criterion at the root cannot."""
-    kinds = {kind for kind in set(walk.kinds) if bare_name(kind.__name__) not in STAYS_FINITE}
-    nodes = [node for node in walk.nodes if type(node) in kinds and not stays_finite(node)] if kinds else []
-    root, *below = list(islice(walk.nodes, 2)) or [None]
-    criterion = [root, *below] if root is not None and name_of(root) == "NllLoss" else [root]
-    return [node for node in nodes if node not in criterion or name_of(node) not in {"LogSoftmax", "MseLoss"}]

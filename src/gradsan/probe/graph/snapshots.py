@@ -11,7 +11,7 @@ from gradsan.history.log import History
 from gradsan.history.values import Handle, Leaf, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Walk
-from gradsan.probe.state.tensors import Tensors, describe
+from gradsan.probe.state.tensors import Tensors, describe, size_of
 from gradsan.torchfacts.errors import ErrorKind
 
 
@@ -34,21 +34,28 @@ def _slots(live: Any, overwritten: frozenset[str]) -> list[tuple[Saved, Any]]:
         if not tensors and private.is_freed(live, slot):
             found.append((Saved(slot.name, state="freed"), None))
         for tensor in tensors:
-            size = tensor.numel() * tensor.element_size()
-            saved = Saved(slot.name, describe(tensor), size, "overwritten" if slot.name in overwritten else "kept")
+            saved = Saved(
+                slot.name, describe(tensor), size_of(tensor), "overwritten" if slot.name in overwritten else "kept"
+            )
             found.append((saved, tensor))
     return found
 
 
+def copy_nodes(walk: Walk) -> dict[Any, Node]:
+    """By live node, a copy with its name, number and edges."""
+    nodes = {live: Node(live.name(), private.sequence_of(live)) for live in (*walk.nodes, *walk.accumulators)}
+    for live in walk.nodes:
+        nodes[live].children = [nodes[child] for child, _ in live.next_functions if child in nodes]
+    return nodes
+
+
 def snapshot(walk: Walk, tensors: Tensors, makers: dict[int, Value]) -> list[Node]:
     """Only the recorded writes tell what is overwritten: asking PyTorch could rebuild the node of a view."""
-    written = _last_writes(tensors.history)
-    nodes = {live: Node(live.name(), private.sequence_of(live)) for live in (*walk.nodes, *walk.accumulators)}
+    written, nodes = _last_writes(tensors.history), copy_nodes(walk)
     for live in walk.accumulators:
         nodes[live].leaf = leaf_for(live.variable, tensors)
     for live in walk.nodes:
         node = nodes[live]
-        node.children = [nodes[child] for child, _ in live.next_functions if child in nodes]
         maker = makers.get(node.sequence)
         changed = frozenset(
             saved.name

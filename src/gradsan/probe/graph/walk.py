@@ -6,6 +6,8 @@ from functools import cached_property, partial
 from heapq import heappop, heappush
 from typing import Any
 
+from gradsan.history.tracing import breadth_first
+from gradsan.history.values import Backward
 from gradsan.probe.private import ACCUMULATOR, keep_from_compiler, sequence_of
 
 # A chain of nodes that Python has touched is freed recursively, and overflows the C stack near 50,000.
@@ -54,19 +56,12 @@ class Walk:
     def kinds(self) -> list[type]:
         return list(map(type, self.nodes))
 
-    def has_module_hooks(self) -> bool:
-        return any(kind.__name__ == "BackwardHookFunctionBackward" for kind in set(self.kinds))
-
     def variables_below(self, nodes: Iterable[Any]) -> list[Any]:
         """The leaf tensors that can be reached from these nodes."""
-        found = dict.fromkeys(filter(None, nodes))
-        pending = list(found)
-        for node in pending:
-            for child, _ in node.next_functions if node in self.nodes else ():
-                if child is not None and child not in found:
-                    found[child] = None
-                    pending.append(child)
-        return [node.variable for node in pending if type(node) is ACCUMULATOR]
+        found = breadth_first(
+            nodes, lambda node: [edge[0] for edge in node.next_functions] if node in self.nodes else ()
+        )
+        return [node.variable for node in found if type(node) is ACCUMULATOR]
 
     def leading_to(self, targets: Iterable[Any]) -> set[Any]:
         """The nodes from which one of `targets` can be reached, with those targets."""
@@ -74,14 +69,18 @@ class Walk:
         for node in self.nodes:
             for child, _ in node.next_functions:
                 parents.setdefault(child, []).append(node)
-        found = set(targets)
-        pending = list(found)
-        while pending:
-            for parent in parents.get(pending.pop(), ()):
-                if parent not in found:
-                    found.add(parent)
-                    pending.append(parent)
-        return found
+        return set(breadth_first(targets, lambda node: parents.get(node, ())))
+
+
+@dataclass(slots=True)
+class Pass:
+    """A backward pass while it runs. Its walk is empty in a light step, unless a sensor makes one."""
+
+    backward: Backward
+    roots: Any
+    walk: Walk = field(default_factory=Walk)
+    # What to do if it ends without an error.
+    endings: list[Callable[[], None]] = field(default_factory=list)
 
 
 def node_of(root: Any) -> Any:

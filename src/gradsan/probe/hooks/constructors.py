@@ -1,71 +1,80 @@
 """Records the ways of making a tensor that a function mode does not see."""
 
+import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch.autograd.variable import VariableMeta
 
 from gradsan.history.values import Handle
-from gradsan.probe.state.tensors import PLAIN
+from gradsan.probe import private
+from gradsan.probe.guard import Guard
+from gradsan.probe.listener import Outlet
+from gradsan.probe.python.patches import Patches
+from gradsan.probe.sensor import Sensors
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import PLAIN, Tensors
+from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.operators import Op
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
 
 _PARAMETER, _VARIABLE, _FROM_NUMPY = Op("Parameter"), Op("Variable"), Op("from_numpy")
 
 
-class Births:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        self._count = 0
+@dataclass(eq=False)
+class Constructors:
+    subject = "new parameters"
+    guard: Guard
+    outlet: Outlet
+    patches: Patches
+    sensors: Sensors
+    stacks: Stacks
+    tensors: Tensors
+    tier: Tier
+    _count: int = 0
 
     def install(self) -> None:
-        patches = self._probe.patches
-        patches.intercept(torch.nn.Parameter, "__new__", self._parameter)
-        patches.intercept(torch, "from_numpy", self._from_numpy)
-        patches.replace(VariableMeta, "__call__", type.__call__)
-        patches.intercept(VariableMeta, "__call__", self._variable)
+        self.patches.intercept(torch.nn.Parameter, "__new__", self._wrap)
+        self.patches.intercept(torch, "from_numpy", self._from_numpy)
         # `swap_tensors` refuses a tensor with weak references. Ours can stay: they only label it.
-        patches.replace(torch.utils, "weakref", _WeakrefWithoutHandles())
+        self.patches.replace(torch.utils, "weakref", _WeakrefWithoutHandles())
+        self.guard.install("`Variable(...)`", self._install_variable)
 
-    def _parameter(self, original: Any, args: Any, kwargs: Any) -> Any:
-        made = original(*args, **kwargs)
-        self._probe.guarded(self._note, made, _PARAMETER, (*args[1:2], kwargs.get("data")))
-        return made
+    def _install_variable(self) -> None:
+        kind = private.resolve(private.VARIABLE_TYPE)
+        self.patches.replace(kind, "__call__", type.__call__)
+        self.patches.intercept(kind, "__call__", self._wrap)
 
-    def _variable(self, original: Any, args: Any, kwargs: Any) -> Any:
+    def _wrap(self, original: Any, args: Any, kwargs: Any) -> Any:
         made = original(*args, **kwargs)
-        self._probe.guarded(self._note, made, _VARIABLE, (*args[1:2], kwargs.get("data")))
+        op = _PARAMETER if issubclass(args[0], torch.nn.Parameter) else _VARIABLE
+        self.guard.run(self._note, made, op, (*args[1:2], kwargs.get("data")))
         return made
 
     def _from_numpy(self, original: Any, args: Any, kwargs: Any) -> Any:
-        made = self._probe.relayed(original, args, kwargs)
-        self._probe.guarded(self._note, made, _FROM_NUMPY, ())
+        made = self.stacks.call_from(sys._getframe(1).f_back, original, args, kwargs)
+        self.guard.run(self._note, made, _FROM_NUMPY, ())
         return made
 
     def _note(self, made: Any, op: Op, sources: Any) -> None:
-        probe, tensors = self._probe, self._probe.tensors
-        if not isinstance(made, torch.Tensor) or not (probe.is_close or op is _PARAMETER):
+        if not isinstance(made, torch.Tensor) or not (self.tier.is_close or op is _PARAMETER):
             return
-        count = probe.stacks.count
-        stack = probe.stacks.here()
-        if not probe.is_close and probe.stacks.count != count:
-            probe.listener.saw_news()
-        value = tensors.note(made, op, stack, tensors.values_in(sources, stack))
+        count, stack = self.stacks.count, self.stacks.here()
+        if not self.tier.is_close and self.stacks.count != count:
+            self.outlet.look_closer()
+        value = self.tensors.note(made, op, stack, self.tensors.values_in(sources, stack))
         if op is _FROM_NUMPY:
-            value.mark().shared_at = stack
-        elif value.inputs and value.inputs[0].marks:
-            value.mark().shared_at = value.inputs[0].marks.shared_at
+            self.sensors.shared_with_array(value)
+        elif value.inputs:
+            value.share_memory_with(value.inputs[0])
         if value.tracked or (op is _PARAMETER and type(made) in PLAIN):
-            value.leaf = tensors.leaf_of(made, stack)
+            value.leaf = self.tensors.leaf_of(made, stack)
             if op is _PARAMETER:
                 self._count += 1
                 value.leaf.number = self._count
-                probe.gradients.derived(value.leaf, value.inputs)
+                self.sensors.parameter_made(value.leaf, value.inputs)
             if not value.tracked:
-                value.leaf.frozen_at = stack
+                value.leaf.frozen_by = value
 
 
 class _WeakrefWithoutHandles:

@@ -1,27 +1,33 @@
-"""The light tier's eyes: wrappers on the in-place methods, and on a few calls that announce new code."""
+"""The hooks of light steps: wrappers on the in-place methods, and on a few calls that show that new code runs."""
 
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from threading import get_ident
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradsan.history.events import Write
+from gradsan.history.log import History
 from gradsan.probe import private
+from gradsan.probe.guard import Guard
+from gradsan.probe.hooks.mode import Modes
+from gradsan.probe.listener import Outlet
 from gradsan.probe.private import has_torch_function, overrides_are_on
-from gradsan.probe.python.patches import ABSENT, exchange
+from gradsan.probe.python.patches import ABSENT, Patches, exchange
 from gradsan.probe.python.tracebacks import drop_own_frames
+from gradsan.probe.record.failures import Failures
 from gradsan.probe.record.ops import classify
+from gradsan.probe.record.writes import Writes
+from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import tensors_in
+from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.operators import IN_PLACE_OPERATORS, Role
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
 
 _CUTS = ("detach", "detach_", "item", "numpy", "tolist", "requires_grad_")
 # A NaN ruins the weights the first time, so new code that could make one must be seen before backward.
@@ -32,24 +38,32 @@ _getframe = sys._getframe
 def _writers() -> Iterator[tuple[Any, str]]:
     for owner in (Tensor, torch, *private.operator_namespaces()):
         for name in private.names_of(owner):
-            is_public = name[0] != "_" or name.startswith("_foreach")
+            is_public = name[0] != "_" or name.startswith(private.FOREACH)
             if (is_public and name.endswith("_")) or (owner is Tensor and name in IN_PLACE_OPERATORS):
                 function = getattr(owner, name)
                 if callable(function) and (name in IN_PLACE_OPERATORS or classify(function).role is Role.WRITE):
                     yield owner, name
 
 
+@dataclass(eq=False)
 class Light:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        # The owner and name of each attribute, what its own dict holds there, and our wrapper.
-        self._swaps: list[tuple[Any, str, Any, Any]] = []
-        self.is_installed = False
-        # While one of PyTorch's optimizers makes its many small writes.
-        self.is_bypassed = False
-        # The thread that trains.
-        self._thread = 0
-        self.mode: Any = None
+    failures: Failures
+    guard: Guard
+    history: History
+    modes: Modes
+    outlet: Outlet
+    patches: Patches
+    stacks: Stacks
+    tier: Tier
+    writes: Writes
+    is_installed: bool = False
+    # While one of PyTorch's optimizers makes its many small writes.
+    is_bypassed: bool = False
+    # The thread that trains, and its mode.
+    _thread: int = 0
+    mode: Any = None
+    # The owner and name of each attribute, what its own dict holds there, and our wrapper.
+    _swaps: list[tuple[Any, str, Any, Any]] = field(default_factory=list)
 
     def find_spec(self, *_: object) -> None:
         """Stands in `sys.meta_path`. A module that is being imported may build tables of PyTorch's functions."""
@@ -60,7 +74,7 @@ class Light:
             return
         if not self._swaps:
             self._build()
-        self._thread, self.mode = get_ident(), self._probe.mode
+        self._thread, self.mode = get_ident(), self.modes.current
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         self._swap(True)
@@ -74,7 +88,7 @@ class Light:
         """Take the wrappers out until the returned function is called."""
         was_installed = self.is_installed
         self._swap(False)
-        return lambda: self._swap(was_installed and not self._probe.is_close)
+        return lambda: self._swap(was_installed and not self.tier.is_close)
 
     def _swap(self, is_wanted: bool) -> None:
         if is_wanted != self.is_installed:
@@ -86,7 +100,7 @@ class Light:
         # These two are intercepted only to keep the close tier's mode out of them.
         owner: Any
         for owner, name in ((Tensor, "backward"), (torch.optim.Optimizer, "zero_grad")):
-            if (replaced := self._probe.patches.replaced.get((owner, name))) is not None:
+            if (replaced := self.patches.replaced.get((owner, name))) is not None:
                 self._swaps.append((owner, name, *replaced))
         switches = [(torch.no_grad, "__enter__"), (torch.inference_mode, "__enter__")]
         switches += [(torch.set_grad_enabled, "__init__"), (torch.nn.Module, "eval")]
@@ -108,19 +122,19 @@ class Light:
             is_quiet = self.is_bypassed or is_dynamo_compiling() or self.mode.pauses or not overrides_are_on()
             if not is_quiet and get_ident() == self._thread:
                 self.mode.sync()
-                self._probe.guarded(self._meets_new_code, _getframe(1))
+                self.guard.run(self._notice_new_code, _getframe(1))
             return original(*args, **kwargs)
 
         return wrapper
 
-    def _meets_new_code(self, frame: FrameType) -> bool:
-        stacks = self._probe.stacks
-        count = stacks.count
-        stacks.above(frame)
-        return stacks.count != count and self._probe.listener.saw_news()
+    def _notice_new_code(self, frame: FrameType) -> None:
+        count = self.stacks.count
+        self.stacks.above(frame)
+        if self.stacks.count != count:
+            self.outlet.look_closer()
 
     def _wrapper(self, owner: Any, name: str, own: Any, is_write: bool) -> Any:
-        original, stacks = getattr(owner, name), self._probe.stacks
+        original, stacks = getattr(owner, name), self.stacks
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -147,35 +161,35 @@ class Light:
         """A subclass or mode is told the method by looking it up on Tensor, and may compare it with the real one."""
         if is_dynamo_compiling():
             return wrapper.__wrapped__(*args, **kwargs)
-        self._probe.mode.sync()
+        self.modes.current.sync()
         exchange(owner, name, wrapper, own)
         try:
-            return self._probe.relayed_from(_getframe(2), wrapper.__wrapped__, args, kwargs)
+            return self.stacks.call_from(_getframe(2), wrapper.__wrapped__, args, kwargs)
         finally:
             if self.is_installed:
                 exchange(owner, name, own, wrapper)
 
     def _watched(self, original: Any, op: str, args: Any, kwargs: Any, frame: FrameType) -> Any:
-        """Written flat, and without `guarded`: each Python call here costs a small model half a percent."""
-        probe, stacks, history = self._probe, self._probe.stacks, self._probe.history
+        """Written flat, and without `Guard.run`: each Python call here costs a small model half a percent."""
+        tier, stacks, history = self.tier, self.stacks, self.history
         count, writes = stacks.count, []
         try:
             entry, stack = stacks.entry(frame), stacks.above(frame)
             relay = entry.relay or stacks.relay_for(entry, frame)
             if stacks.count != count:
-                probe.listener.saw_news()
-            if op and args and not probe.is_close:
+                self.outlet.look_closer()
+            if op and args and not tier.is_close:
                 with private.without_overrides():
                     for tensor in args[:1] if type(args[0]) is Tensor else tensors_in(args[:1], 1):
                         storage, version = private.storage_of(tensor), private.version_of(tensor)
                         writes.append(Write(op, stack, entry, storage, version, 0, history.tick(), history.step))
                 if len(writes) == 1 and not entry.is_user:
-                    probe.writes.add_module(writes[0], frame)
+                    self.writes.add_module(writes[0], frame)
         except Exception as fault:
             self.remove()
-            probe.give_up("Light.install", fault)
+            self.guard.give_up("Light.install", fault)
             return original(*args, **kwargs)
-        if probe.is_close:
+        if tier.is_close:
             self.mode.caller = frame
             try:
                 return original(*args, **kwargs)
@@ -184,7 +198,7 @@ class Light:
         try:
             result = relay(original, args, kwargs)
         except Exception as error:
-            probe.guarded(probe.failures.in_call, error, args, kwargs, [(args[0], w) for w in writes[:1]], frame)
+            self.guard.run(self.failures.in_call, error, args, kwargs, [(args[0], w) for w in writes[:1]], frame)
             raise
         for write in writes:
             write.sequence = private.next_sequence()

@@ -4,29 +4,34 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from gradsan.probe import private
-from gradsan.probe.hooks.mode import Mode
+from gradsan.probe.guard import Guard
+from gradsan.probe.hooks.light import Light
+from gradsan.probe.hooks.mode import Mode, Modes
+from gradsan.probe.listener import Outlet
+from gradsan.probe.python.patches import Patches
 
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
 
-
-class Transparency:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
+@dataclass(eq=False)
+class ModeScope:
+    subject = "threads and compiled regions"
+    guard: Guard
+    light: Light
+    modes: Modes
+    outlet: Outlet
+    patches: Patches
 
     def install(self) -> None:
-        probe = self._probe
         # Attention layers ask this before they take their fast path, whose output differs.
-        probe.patches.intercept(torch.overrides, "has_torch_function", self._has_torch_function)
-        probe.patches.intercept(threading.Thread, private.THREAD_ENTRY, self._run_thread)
-        probe.hook_module("torch._dynamo.eval_frame", "compiled regions", self._step_out_of_compiled_code)
-        probe.hook_module("torch.jit._script", "TorchScript", self._notice_scripts)
-        private.keep_from_compiler(Mode.__torch_function__, callees_too=True)
+        self.patches.intercept(torch.overrides, "has_torch_function", self._has_torch_function)
+        self.patches.when_imported(private.COMPILER_FRAMES, "compiled regions", self._step_out_of_compiled_code)
+        self.patches.when_imported(private.SCRIPTS, "TorchScript", self._notice_scripts)
+        self.patches.intercept(threading.Thread, private.THREAD_ENTRY, self._run_thread)
 
     def _has_torch_function(self, original: Any, args: Any, kwargs: Any) -> Any:
         modes = private.mode_stack()
@@ -39,7 +44,7 @@ class Transparency:
             private.set_mode_stack(modes)
 
     def _run_thread(self, original: Any, args: Any, kwargs: Any) -> Any:
-        mode = self._probe.mode
+        mode = self.modes.current
         mode.sync()
         try:
             return original(*args, **kwargs)
@@ -49,42 +54,41 @@ class Transparency:
 
     def _step_out_of_compiled_code(self, frames: Any) -> None:
         """Compiled code is guarded on the mode stack, so it must always find the stack without us."""
-        probe = self._probe
 
         def enter() -> Callable[[], None]:
             if private.AFTER_COMPILING in private.missing:
-                probe.stop()
-            if not probe.patches.is_active:
+                self.patches.undo()
+            if not self.patches.is_active:
                 return lambda: None
-            probe.listener.unseen("compiled regions")
-            mode = probe.mode
+            self.outlet.unseen("compiled regions")
+            mode = self.modes.current
             mode.pause()
-            come_back = probe.light.step_aside()
-            probe.patches.show_originals(True)
+            come_back = self.light.step_aside()
+            self.patches.show_originals(True)
 
             def leave() -> None:
                 come_back()
-                probe.patches.show_originals(False)
+                self.patches.show_originals(False)
                 mode.resume()
 
             return leave
 
         try:
-            probe.patches.replace(*private.compiled_call_hooks(frames, enter))
+            self.patches.replace(*private.compiled_call_hooks(frames, enter))
         except private.Missing as api:
-            probe.lacks(str(api), private.AFTER_COMPILING)
-            probe.patches.intercept(torch, "compile", self._give_way)
+            self.guard.go_without(str(api), private.AFTER_COMPILING)
+            self.patches.intercept(torch, "compile", self._give_way)
 
     def _give_way(self, original: Any, args: Any, kwargs: Any) -> Any:
         """With no way to stay out of compiled code, only leaving keeps the program as it is."""
-        self._probe.stop()
+        self.patches.undo()
         return original(*args, **kwargs)
 
     def _notice_scripts(self, scripts: Any) -> None:
-        self._probe.patches.intercept(scripts.ScriptModule, "__init__", self._build_script)
+        self.patches.intercept(scripts.ScriptModule, "__init__", self._build_script)
 
     def _build_script(self, original: Any, args: Any, kwargs: Any) -> None:
-        self._probe.listener.unseen("TorchScript")
+        self.outlet.unseen("TorchScript")
         original(*args, **kwargs)
 
 

@@ -2,23 +2,24 @@
 
 import math
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from gradsan.probe import private
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
+from gradsan.probe.python.patches import Patches
 
 _MOST_SEQUENCES = 50_000
 
 
-class Packing:
+class SavedTensorHooks:
     """Errs toward "packed", since unpacking such a tensor would call the program or recompute a checkpoint."""
 
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
+    subject = "saved-tensor hooks"
+    is_needed = private.ARE_SAVES_OPAQUE and private.SAVED_TENSORS not in private.missing
+
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
         # Nothing is known of the nodes before this one.
         self._floor: float = math.inf if private.are_hooks_set() else private.next_sequence()
         self._packed: set[int] = set()
@@ -26,7 +27,7 @@ class Packing:
         self._open: dict[int, list[int]] = {}
 
     def install(self) -> None:
-        patches, block = self._probe.patches, torch.autograd.graph.saved_tensors_hooks
+        patches, block = self._patches, torch.autograd.graph.saved_tensors_hooks
         patches.intercept(block, "__enter__", self._enter)
         patches.intercept(block, "__exit__", self._exit)
         patches.intercept(private.SAVED_TENSOR, "register_hooks", self._register)

@@ -11,6 +11,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from gradsan.probe import private
+from gradsan.probe.guard import Guard
 from gradsan.probe.python.tracebacks import drop_own_frames
 
 # Called with the original function and its arguments, in the original's stead.
@@ -28,7 +29,8 @@ def exchange(owner: Any, name: str, old: Any, new: Any) -> None:
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
         self._undos: list[Callable[[], None]] = []
         self.is_active = True
         # By owner and name: ours, and what was there before.
@@ -49,7 +51,7 @@ class Patches:
 
     def intercept(self, owner: Any, name: str, interceptor: Interceptor) -> None:
         """Route calls of a function or method through `interceptor`, unseen in tracebacks and by compilers."""
-        stored = vars(owner).get(name) or getattr(owner, name)
+        stored = vars(owner).get(name) or private.require(owner, name)
         if isinstance(stored, ClassMethodDescriptorType):  # `Function.apply` is written in C++ from 2.14
             stored = classmethod(stored)
         binder = type(stored) if isinstance(stored, classmethod | staticmethod) else None
@@ -83,12 +85,14 @@ class Patches:
             self._is_compiler_told = True
             private.forget_compiler_tables()
 
-    def when_imported(self, name: str, action: Callable[[Any], None]) -> None:
+    def when_imported(self, name: str, part: str, action: Callable[[Any], None]) -> None:
         """Run `action` on a module once the program imports it. Importing it ourselves would cost seconds."""
         if name in sys.modules:
-            action(sys.modules[name])
+            self._guard.install(part, action, sys.modules[name])
             return
-        finder = _ImportWatch(name, lambda module: action(module) if self.is_active else None)
+        finder = _ImportWatch(
+            name, lambda module: self._guard.install(part, action, module) if self.is_active else None
+        )
         sys.meta_path.insert(0, finder)
         self._undos.append(finder.retire)
 

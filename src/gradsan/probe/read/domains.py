@@ -1,14 +1,15 @@
 """Says at which values an operation, or its derivative, is not finite. Expects `private.unobserved`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradsan.history.evidence import BadValues
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import name_of
+from gradsan.probe.read.summaries import fetch, nonfinite_among
 from gradsan.probe.state.tensors import is_readable
 
 # For operations that save an input but not their result: the input, and where the result is not finite.
@@ -35,7 +36,7 @@ _INPUT_BEHIND = {
 
 def _saved(node: Any) -> dict[str, Tensor]:
     usable = ((name, t) for name, t in private.saved_tensors(node) if is_readable(t) and t.is_floating_point())
-    return {name: tensor.detach() for name, tensor in usable}
+    return {name: tensor.detach() for name, tensor in usable if tensor.numel()}
 
 
 def _number(value: float) -> str:
@@ -43,15 +44,14 @@ def _number(value: float) -> str:
 
 
 def _at(tensor: Tensor, mask: Tensor) -> BadValues | None:
-    count = int(mask.sum())
-    return BadValues(_number(float(tensor[mask][0])), count, mask.numel()) if count else None
+    count, first = fetch([mask.sum(), tensor.take(mask.byte().argmax())])
+    return BadValues(_number(first), count, mask.numel()) if count else None
 
 
 def _from_result(name: str, values: BadValues | None) -> BadValues | None:
-    if values is not None:
-        words = dict(zip(("0", "NaN", "Inf"), _INPUT_BEHIND.get(name, ()), strict=False))
-        values.value = words.get(values.value.removeprefix("-"), "")
-    return values if values is not None and values.value else None
+    inputs = dict(zip(("0", "NaN", "Inf"), _INPUT_BEHIND.get(name, ()), strict=False))
+    words = inputs.get(values.value.removeprefix("-")) if values else None
+    return replace(values, value=words) if values and words else None
 
 
 def undefined_in_forward(node: Any) -> tuple[bool, BadValues | None]:
@@ -65,11 +65,15 @@ def undefined_in_forward(node: Any) -> tuple[bool, BadValues | None]:
         values = _at(base, base.isfinite() & ~base.pow(exponent).isfinite())
         return values is not None, values
     result = saved.pop("result", None)
-    if result is None or name not in _INPUT_BEHIND or not all(t.isfinite().all() for t in saved.values()):
+    if result is None or name not in _INPUT_BEHIND or nonfinite_among(saved.values()):
         return False, None
     # A masked class has a log-probability of -Inf by design.
     values = _at(result, result.isnan() if name == "LogSoftmax" else ~result.isfinite())
     return values is not None, _from_result(name, values)
+
+
+def has_nan(gradient: Tensor) -> bool:
+    return any(fetch([gradient.isnan().any()]))
 
 
 def singular_inputs(node: Any, gradient: Tensor) -> BadValues | None:
@@ -85,7 +89,5 @@ def singular_inputs(node: Any, gradient: Tensor) -> BadValues | None:
             values = _at(saved[slot], bad)
             return values if slot == "self" else _from_result(name, values)
     if "result" in saved:
-        return _from_result(
-            name, _at(saved["result"], torch.logical_or(saved["result"] == 0, ~saved["result"].isfinite()))
-        )
+        return _from_result(name, _at(saved["result"], (saved["result"] == 0) | ~saved["result"].isfinite()))
     return None

@@ -1,15 +1,17 @@
-"""A small record of a tensor's values, enough to prove later that they changed.
+"""Keeps some of a tensor's values on its device, enough to prove later that they changed.
 
 All of it expects to run under `private.unobserved`.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradsan.probe.read.summaries import fetch
 from gradsan.probe.state.tensors import is_readable
 
 _WHOLE = 8192
@@ -82,14 +84,14 @@ def values_at(tensor: Any, positions: Tensor) -> Tensor:
     return _flat(tensor)[Region.of(tensor).offsets(positions).to(tensor.device)]
 
 
-def sample(tensor: Any) -> Tensor:
+def some_values(tensor: Any) -> Tensor:
     if tensor.numel() <= _WHOLE:
         copy: Tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
         return copy.view(-1)
     return values_at(tensor, _sampled_positions(tensor.numel()))
 
 
-def can_imprint(tensor: Any) -> bool:
+def can_sample(tensor: Any) -> bool:
     is_simple = is_readable(tensor) and not (tensor.is_conj() or tensor.is_neg())
     # Most operations are missing for 8-bit floats and wide unsigned integers.
     is_exotic = tensor.element_size() == 1 if tensor.is_floating_point() else "uint" in str(tensor.dtype)
@@ -100,26 +102,26 @@ def _total(tensor: Tensor) -> Tensor:
     return tensor.detach().sum(dtype=torch.float32 if tensor.is_floating_point() else None)
 
 
-def _largest(values: Tensor) -> float:
-    return float(values.abs().nan_to_num(0, 0, 0).max()) if values.is_floating_point() or values.is_complex() else 0.0
+def relative_distances(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[float]:
+    finite = ([values.float().nan_to_num(0, 0, 0) for values in pair] for pair in pairs)
+    return fetch([(old - new).norm() / old.norm().clamp(min=1e-6) for old, new in finite])
 
 
-class Imprint:
-    """A small tensor whole. Of a large one, a sample and the sum."""
+class Sample:
+    """A small tensor whole. Of a large one, some elements and the sum."""
 
     __slots__ = ("region", "total", "values")
 
     def __init__(self, tensor: Any) -> None:
         self.region = Region.of(tensor)
-        self.values = sample(tensor)
+        self.values = some_values(tensor)
         self.total = _total(tensor) if tensor.numel() > _WHOLE else None
 
-    @property
-    def size(self) -> int:
-        return self.values.numel() * self.values.element_size()
+    def equals(self, other: "Sample") -> bool:
+        return all(fetch([(self.values == other.values).all()]))
 
     def differs(self, tensor: Any, region: Region, masked: list[Region]) -> bool:
-        """Whether `tensor`, which covered `region` of the imprinted storage, holds other values now.
+        """Whether `tensor`, which covered `region` of the sampled storage, holds other values now.
 
         The `masked` regions are left out.
         """
@@ -129,17 +131,16 @@ class Imprint:
         positions, inside = region.positions(offsets)
         for other in masked:
             inside &= ~other.positions(offsets)[1] & (other.dtype == region.dtype)
-        old, new = self.values.cpu()[inside], values_at(tensor, positions[inside]).cpu()
-        noise = _ROUNDING * _largest(self.values)
-        if not (torch.allclose(old, new, rtol=0, atol=noise, equal_nan=True) if noise else _same(old, new)):
-            return True
-        if self.total is None or masked or region != Region.of(tensor) or not self.region.is_within(region):
-            return False
-        now = _total(tensor.detach().as_strided(self.region.shape, self.region.strides, self.region.start))
-        # Summing has a rounding error of its own.
-        slack = noise * (8 * math.sqrt(self.region.count)) + 1e-4 * float(self.total.abs()) * bool(noise)
-        return bool((now.cpu() - self.total.cpu()).abs() > slack)
-
-
-def _same(old: Tensor, new: Tensor) -> bool:
-    return bool(((old == new) | ((old != old) & (new != new))).all())
+        old, new = self.values[inside], values_at(tensor, positions[inside]).to(self.values.device)
+        are_same = (old == new) | ((old != old) & (new != new))
+        slack: Tensor | float = 0.0
+        if old.is_floating_point() or old.is_complex():
+            noise = _ROUNDING * self.values.abs().nan_to_num(0, 0, 0).max().float()
+            are_same |= (old - new).abs() <= noise
+            # Summing has a rounding error of its own.
+            slack = 0.0 if self.total is None else noise * 8 * math.sqrt(self.region.count) + 1e-4 * self.total.abs()
+        signs = [~are_same.all()]
+        if self.total is not None and not masked and region == Region.of(tensor) and self.region.is_within(region):
+            now = _total(tensor.detach().as_strided(self.region.shape, self.region.strides, self.region.start))
+            signs.append((now.to(self.total.device) - self.total).abs() > slack)
+        return any(fetch(signs))

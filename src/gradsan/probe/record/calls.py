@@ -1,21 +1,21 @@
 """Records the calls that compute something."""
 
+from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from gradsan.history.log import PAGE_SIZE
+from gradsan.history.log import PAGE_SIZE, History
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Value
+from gradsan.history.values import RETURNED_BY, Value
 from gradsan.probe import private
-from gradsan.probe.private import next_sequence
-from gradsan.probe.state.tensors import PLAIN, tensors_in
+from gradsan.probe.private import is_any_autocast_on, next_sequence
+from gradsan.probe.sensor import Sensors
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import PLAIN, Tensors, autocast_on, tensors_in
+from gradsan.probe.state.threads import Threads
 from gradsan.torchfacts.operators import Op, Role
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
-    from gradsan.probe.hooks.mode import Mode
 
 _COMPUTE = Role.COMPUTE
 # These can give a tensor and an array the same memory.
@@ -33,18 +33,19 @@ def _paired(inputs: tuple[Value, ...], index: int, count: int) -> tuple[Value, .
     return inputs[index:listed:count] + inputs[listed:]
 
 
+@dataclass(eq=False)
 class Calls:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        self._history, self._tensors, self._stacks = probe.history, probe.tensors, probe.stacks
+    history: History
+    sensors: Sensors
+    stacks: Stacks
+    tensors: Tensors
+    threads: Threads
 
-    def after(
-        self, mode: "Mode", op: Op, args: Any, kwargs: Any, result: Any, first: int, frame: FrameType | None
-    ) -> None:
+    def after(self, op: Op, args: Any, kwargs: Any, result: Any, first: int, frame: FrameType | None) -> None:
         """The hot path: the common case repeats `Tensors.note` inline, which saves a third of its time."""
-        history = self._history
+        history = self.history
         values = history.values
-        stack = self._stacks.above(frame)
+        stack = self.stacks.above(frame)
         if op.role is not _COMPUTE:
             if op.role is Role.ESCAPE:
                 self._escape(op, args, stack)
@@ -57,18 +58,19 @@ class Calls:
             if kind in PLAIN:
                 source = values.get(id(arg))
                 if source is None or source() is not arg:
-                    source = self._tensors.adopt(arg, stack)
+                    source = self.tensors.adopt(arg, stack)
                 if source.marks is not None:
                     is_marked = True
                 inputs.append(source)
             elif kind not in _NOT_TENSORS:
                 with private.without_overrides():
-                    more = self._tensors.values_in((arg,), stack)
+                    more = self.tensors.values_in((arg,), stack)
                 inputs += more
                 is_marked = is_marked or any(source.marks for source in more)
         last = next_sequence()
+        training = kwargs["training"] is True if kwargs and "training" in kwargs else None
         if type(result) is not Tensor or first == last or is_marked:
-            self._after_unusual(mode, op, stack, tuple(inputs), result, first)
+            self._after_unusual(op, stack, tuple(inputs), result, first, training)
             return
         value = values[id(result)] = Value(result)
         value.op = op
@@ -80,6 +82,10 @@ class Calls:
         value.last = last
         value.clock = history.tick()
         value.step = history.step
+        value.device = result.device
+        value.dtype = result.dtype
+        value.autocast = autocast_on(value.device) if is_any_autocast_on() else None
+        value.training = training
         value.grad_off = value.leaf = value.marks = None
         page = history.page
         page.append(value)
@@ -87,40 +93,37 @@ class Calls:
             history.turn_page()
 
     def _after_unusual(
-        self, mode: "Mode", op: Op, stack: Stack, inputs: tuple[Value, ...], result: Any, first: int
+        self, op: Op, stack: Stack, inputs: tuple[Value, ...], result: Any, first: int, training: bool | None
     ) -> None:
         """Several results, a subclass, a marked input, or no new node."""
-        tensors = self._tensors
+        tensors = self.tensors
         with private.without_overrides():
             results = list(tensors_in((result,)))
             # With a graph, all results share one node, which leads to every input.
-            is_paired = op.name.startswith("_foreach") and first == next_sequence()
+            is_paired = op.name.startswith(private.FOREACH) and first == next_sequence()
             for index, tensor in enumerate(results):
                 same = tensors.known(tensor)
                 if same is not None:
-                    same.mark().returned_by = op, stack
+                    RETURNED_BY.put(same, (op, stack))
                     continue
                 sources = _paired(inputs, index, len(results)) if is_paired else inputs
                 value = tensors.note(tensor, op, stack, sources, first)
+                value.training = training
                 if not is_grad_enabled():
-                    value.grad_off = mode.grad_switched_off
+                    value.grad_off = self.threads.current.grad_off
                     # A view made under no_grad claims to require grad, but has no graph.
                     value.tracked = value.tracked and not op.aliases
                 if value.tracked and value.first == value.last and private.base_of(tensor) is None and tensor.is_leaf:
                     value.leaf = tensors.leaf_of(tensor, stack)
                 if op.name in _WRAPPING and not inputs:
-                    value.mark().shared_at = stack
-            if first < next_sequence():
-                for source in inputs:
-                    if source.marks and source.marks.shared_at and source() is not None:
-                        self._probe.overwrites.shared(source(), source.marks.shared_at, stack)
+                    self.sensors.shared_with_array(value)
+            if first < next_sequence() and any(source.marks for source in inputs):
+                self.sensors.added_to_graph(inputs, stack)
 
     def _escape(self, op: Op, args: Any, stack: Stack) -> None:
         with private.without_overrides():
-            inputs = self._tensors.values_in(args[:1], stack)
-            if inputs:
-                self._history.escapes.append(self._tensors.unlisted(args[0], op, stack, inputs))
-            if inputs and op.name in _SHARING:
-                for alias in self._tensors.aliases_of(inputs[0], private.storage_of(args[0])):
-                    alias.mark().shared_at = stack
-                self._probe.overwrites.shared(args[0], stack, stack)
+            if inputs := self.tensors.values_in(args[:1], stack):
+                escape = self.tensors.unlisted(inputs[0](), op, stack, inputs)
+                self.history.escapes.append(escape)
+                if op.name in _SHARING:
+                    self.sensors.shared_with_array(escape)

@@ -3,21 +3,10 @@
 from typing import Any
 
 from gradsan.probe import private
-from gradsan.torchfacts.operators import (
-    ALIASES,
-    AUTOGRAD_METHODS,
-    AUTOGRAD_PROPERTIES,
-    COLLECTIVES,
-    CONVERTERS,
-    CREATORS,
-    ESCAPES,
-    FLAT,
-    IGNORED,
-    IN_PLACE_OPERATORS,
-    VIEW_PROPERTIES,
-    Op,
-    Role,
-)
+from gradsan.torchfacts import operators
+from gradsan.torchfacts.operators import COLLECTIVES, Op, Role
+
+_ROLES = operators.ROLES | dict.fromkeys(private.IGNORED_CALLS, Role.IGNORE) | {private.SET_GRAD_MODE: Role.PROPERTY}
 
 
 def classify(function: Any) -> Op:
@@ -27,7 +16,7 @@ def classify(function: Any) -> Op:
     name = name.partition(".")[0]
     if is_collective(function):
         return Op(f"dist.{name}", Role.WRITE)
-    return Op(name, _role(name, function), aliases=name in ALIASES, flat=name in FLAT)
+    return Op(name, _role(name, function), aliases=name in operators.ALIASES, flat=name in operators.FLAT)
 
 
 def is_collective(function: Any) -> bool:
@@ -37,25 +26,16 @@ def is_collective(function: Any) -> bool:
 
 def _classify_property(access: str, descriptor: Any) -> Op:
     name = getattr(descriptor, "__name__", "")
-    if f"{access}.{name}" in AUTOGRAD_PROPERTIES:
+    if f"{access}.{name}" in operators.AUTOGRAD_PROPERTIES:
         return Op(f"{access}.{name}", Role.PROPERTY)
-    if access == "get" and name in VIEW_PROPERTIES:
+    if access == "get" and name in operators.VIEW_PROPERTIES:
         return Op(name, aliases=True)
     return Op(name, Role.IGNORE)
 
 
 def _role(name: str, function: Any) -> Role:
-    for names, role in (
-        (IGNORED, Role.IGNORE),
-        (private.IGNORED_CALLS, Role.IGNORE),
-        ((*AUTOGRAD_METHODS, private.SET_GRAD_MODE), Role.PROPERTY),
-        (ESCAPES, Role.ESCAPE),
-        (CREATORS, Role.CREATE),
-        (CONVERTERS, Role.CONVERT),
-        (IN_PLACE_OPERATORS, Role.WRITE),
-    ):
-        if name in names:
-            return role
+    if name in _ROLES:
+        return _ROLES[name]
     if (name.endswith("_") and not name.endswith("__")) or private.mutated_arguments(function):
         return Role.WRITE
     return Role.CREATE if name.endswith("_like") else Role.COMPUTE

@@ -1,86 +1,77 @@
 """Records changes to how tensors take part in autograd: `requires_grad`, `.grad`, `.data =`, grad mode."""
 
+from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import unaliased
 from gradsan.history.values import Value
 from gradsan.probe import private
+from gradsan.probe.record.failures import Failures
 from gradsan.probe.record.writes import Pending
-from gradsan.probe.state.tensors import tensors_in
+from gradsan.probe.sensor import Sensors
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import Tensors, tensors_in
+from gradsan.probe.state.threads import Threads
 from gradsan.torchfacts.operators import HOOKING, UNSEEN, Op
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
-    from gradsan.probe.hooks.mode import Mode
 
 _CONVERSIONS = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type"})
 
 
+@dataclass(eq=False)
 class Properties:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        self._history, self._tensors, self._stacks = probe.history, probe.tensors, probe.stacks
+    failures: Failures
+    sensors: Sensors
+    stacks: Stacks
+    tensors: Tensors
+    threads: Threads
 
-    def after(
-        self,
-        mode: "Mode",
-        op: Op,
-        args: Any,
-        kwargs: Any,
-        result: Any,
-        pending: Pending | None,
-        frame: FrameType | None,
-    ) -> None:
-        if op.name == "_set_grad_enabled":
-            self._switch_grad(mode, args, frame)
-            return
-        if op.name in HOOKING:
-            self._history.hooked_clock = self._history.tick()
+    def after(self, op: Op, args: Any, result: Any, pending: Pending | None, frame: FrameType | None) -> None:
+        if op.name == private.SET_GRAD_MODE:
+            self._switch_grad(args, frame)
             return
         with private.without_overrides():
             for tensor in tensors_in(args[:1], 0):
                 if op.name == "get.grad":
                     self._read_grad(tensor, result, frame)
+                elif op.name in HOOKING:
+                    self.sensors.hook_registered()
                 elif op.name == "set.data":
-                    self._replace_data(op, tensor, args[1], pending, self._stacks.above(frame))
+                    self._replace_data(op, tensor, args[1], pending, self.stacks.above(frame))
                 elif op.name in {"set.grad", "delete.grad"}:
-                    self._probe.gradients.assigned(tensor, args[1] if len(args) > 1 else None, frame)
+                    self.sensors.grad_assigned(tensor, args[1] if len(args) > 1 else None)
                 else:
                     self._set_requires_grad(op, tensor, frame)
 
-    def _switch_grad(self, mode: "Mode", args: Any, frame: FrameType | None) -> None:
+    def _switch_grad(self, args: Any, frame: FrameType | None) -> None:
         if args and not args[0] and frame is not None and frame.f_back is not None:
             # Blocks are found in the source later. Only a bare call leaves no trace there.
-            is_bare = frame.f_code.co_name == "__init__" and frame.f_back.f_code.co_name not in {
-                "__enter__",
-                "__exit__",
-            }
-            if is_bare:
-                mode.grad_switched_off = self._stacks.above(frame)
+            is_block = frame.f_back.f_code.co_name in {"__enter__", "__exit__"}
+            if frame.f_code.co_name == "__init__" and not is_block:
+                self.threads.current.grad_off = self.stacks.above(frame)
 
     def _read_grad(self, tensor: Any, grad: Any, frame: FrameType | None) -> None:
         if grad is not None:
-            self._probe.gradients.fetched(tensor, grad)
+            self.sensors.grad_fetched(tensor, grad)
             return
-        value = self._tensors.known(tensor)
+        value = self.tensors.known(tensor)
         if value is not None and value.tracked and value.leaf is None and value.first < value.last:
-            self._probe.failures.note_missing_grad(tensor, frame)
+            self.failures.note_missing_grad(tensor, frame)
 
     def _replace_data(self, op: Op, tensor: Any, data: Any, pending: Pending | None, stack: Stack) -> None:
-        tensors = self._tensors
+        tensors = self.tensors
         old, source = tensors.value_of(tensor, stack), tensors.value_of(data, stack)
         for _, write in pending or ():
             if old.leaf is None or not _is_conversion(source, old):
-                self._probe.gradients.written(write, (source,))
+                self.sensors.written(write, (source,))
         cut = tensors.unlisted(tensor, op, stack, (source,))
         value = tensors.note(tensor, op, stack, (cut,) if old.leaf else (old, cut))
         value.leaf, value.marks = old.leaf, old.marks
 
     def _set_requires_grad(self, op: Op, tensor: Any, frame: FrameType | None) -> None:
-        tensors = self._tensors
-        stack = self._stacks.above(frame)
+        tensors = self.tensors
+        stack = self.stacks.above(frame)
         old = tensors.known(tensor)
         leaf = tensors.known_leaf(tensor)
         if old is not None and old.tracked == tensor.requires_grad:
@@ -93,7 +84,7 @@ class Properties:
             if value.tracked and (old is not None or private.base_of(tensor) is not None or tensor.is_leaf):
                 value.leaf = tensors.leaf_of(tensor, stack)
         if value.leaf is not None and not value.tracked:
-            value.leaf.frozen_at, value.leaf.frozen_clock = stack, self._history.tick()
+            value.leaf.frozen_by = tensors.unlisted(tensor, op, stack, ())
 
 
 def _is_conversion(new: Value, old: Value) -> bool:

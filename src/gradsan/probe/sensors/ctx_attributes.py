@@ -1,21 +1,25 @@
 """Watches the tensors that a custom Function keeps as `ctx` attributes, which have no version check."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave
 from gradsan.history.failures import Function
+from gradsan.history.log import History
 from gradsan.history.stacks import Stack
 from gradsan.history.values import Handle, Value
 from gradsan.probe import private
-from gradsan.probe.read.samples import Imprint, can_imprint
+from gradsan.probe.graph.walk import Pass
+from gradsan.probe.guard import Guard
+from gradsan.probe.listener import Outlet
+from gradsan.probe.read.samples import Sample, can_sample
+from gradsan.probe.sensor import Sensor
+from gradsan.probe.state.names import Names
 from gradsan.probe.state.quota import Quota
-from gradsan.probe.state.tensors import describe, tensors_in
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
-    from gradsan.probe.hooks.engine import Pass
+from gradsan.probe.state.tensors import Tensors, describe, size_of, tensors_in
+from gradsan.torchfacts.nodes import CHECKPOINT
 
 _KEY = "gradsan.attributes"
 _MOST_TENSORS = 16
@@ -27,57 +31,57 @@ class _Kept:
     maker: Value
     name: str
     tensor: Handle
-    imprint: Imprint
+    sample: Sample
+
+    def has_changed(self) -> bool:
+        tensor = self.tensor()
+        with private.unobserved():
+            return tensor is not None and can_sample(tensor) and self.sample.differs(tensor, self.sample.region, [])
 
 
-class Attributes:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        self._quota = Quota(probe.history)
-        self._any_kept = False
+@dataclass(eq=False)
+class CtxAttributes(Sensor):
+    hooks_nodes = True
+    guard: Guard
+    history: History
+    outlet: Outlet
+    tensors: Tensors
+    _quota: Quota = field(default_factory=Quota)
+    _any_kept: bool = False
 
-    def after_forward(self, function: Function, ctx: Any, maker: Value) -> None:
-        read = function.backward.co_names if function.backward else ()
+    def function_applied(self, function: Function, ctx: Any, maker: Value, result: Any) -> None:
+        read = function.backward.co_names if function.backward and function.name != CHECKPOINT else ()
         held = [(name, t) for name, thing in vars(ctx).items() if name in read for t in tensors_in((thing,), 1)]
-        if not held or not self._quota.grants(maker.stack) or not private.may_read_values():
-            return
-        with private.unobserved():
-            usable = [(name, tensor) for name, tensor in held[:_MOST_TENSORS] if can_imprint(tensor)]
-            ctx.metadata[_KEY] = [_Kept(function, maker, name, Handle(t), Imprint(t)) for name, t in usable]
-        self._any_kept = True
+        if held and self._quota.grants(maker.stack, maker.step) and private.may_read_values():
+            with private.unobserved():
+                usable = [(name, tensor) for name, tensor in held[:_MOST_TENSORS] if can_sample(tensor)]
+                ctx.metadata[_KEY] = [_Kept(function, maker, name, Handle(t), Sample(t)) for name, t in usable]
+            self._any_kept = True
 
-    def inspect(self, run: "Pass") -> None:
+    def close_pass_starting(self, run: Pass) -> None:
         for node in run.walk.nodes if self._any_kept else ():
-            for kept in node.metadata.pop(_KEY, ()) if private.function_of(node) else ():
-                if self._has_changed(kept):
-                    self._follow(run, node, kept)
+            for kept in filter(_Kept.has_changed, node.metadata.pop(_KEY, ()) if private.function_of(node) else ()):
+                run.walk.after(
+                    node, partial(self.guard.run, self._confirm, run, kept, private.version_of(kept.tensor()))
+                )
 
-    def _has_changed(self, kept: _Kept) -> bool:
+    def _confirm(self, run: Pass, kept: _Kept, version: int, outgoing: Any, _: Any) -> None:
         tensor = kept.tensor()
-        with private.unobserved():
-            return tensor is not None and can_imprint(tensor) and kept.imprint.differs(tensor, kept.imprint.region, [])
-
-    def _follow(self, run: "Pass", node: Any, kept: _Kept) -> None:
-        version = private.version_of(kept.tensor())
-
-        def confirm(outgoing: Any) -> None:
-            tensor = kept.tensor()
-            # One that backward writes to is a buffer for its results.
-            if tensor is None or private.version_of(tensor) != version or not self._has_changed(kept):
-                return
-            tensors = self._probe.tensors
-            edges = private.current_node().next_functions
-            below = run.walk.variables_below(e[0] for e, g in zip(edges, outgoing, strict=False) if g is not None)
-            size, affected = tensor.numel() * tensor.element_size(), [tensors.leaf_of(leaf) for leaf in below]
-            facts = kept.name, describe(tensor), size, "ctx", self._culprit(kept, tensor), tensors.known_leaf(tensor)
-            found = ChangedSave(run.backward, "", kept.maker, *facts, affected, function=kept.function)  # type: ignore[arg-type]
-            run.endings.append(lambda _: self._probe.listener.observed(found))
-
-        run.walk.after(node, lambda outgoing, _: self._probe.guarded(confirm, outgoing))
+        # One that backward writes to is a buffer for its results.
+        if tensor is None or private.version_of(tensor) != version or not kept.has_changed():
+            return
+        edges = zip(private.current_node().next_functions, outgoing, strict=False)
+        below = run.walk.variables_below(child for (child, _), gradient in edges if gradient is not None)
+        facts = run.backward, "", kept.maker, kept.name, describe(tensor), size_of(tensor)
+        owner, affected = self.tensors.known_leaf(tensor), tuple(map(self.tensors.leaf_of, below))
+        found = ChangedSave(*facts, "ctx", self._culprit(kept, tensor), owner, affected, function=kept.function)
+        run.endings.append(lambda: self.outlet.emit(found))
 
     def _culprit(self, kept: _Kept, tensor: Any) -> Write | Update | Stack:
-        history, storage = self._probe.history, private.storage_of(tensor)
-        writes = [write for write in history.writes if write.storage == storage]
-        updates = [u for u in history.updates if self._probe.names.leaf_in(storage, u.optimizer.leaves)]
-        later: list[Write | Update] = [*writes, *updates]
+        storage = private.storage_of(tensor)
+        later: list[Write | Update] = [write for write in self.history.writes if write.storage == storage]
+        later += [update for update in self.history.updates if Names.leaf_in(storage, update.optimizer.leaves)]
         return min((e for e in later if e.clock > kept.maker.clock), key=lambda event: event.clock, default=())
+
+
+SENSOR = CtxAttributes

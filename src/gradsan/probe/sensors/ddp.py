@@ -1,44 +1,54 @@
 """Follows DistributedDataParallel, whose errors name parameters only by number."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from gradsan.history.evidence import Replicated
 from gradsan.history.failures import Failure
 from gradsan.history.stacks import Stack
 from gradsan.probe import private
+from gradsan.probe.guard import Guard
+from gradsan.probe.python.patches import Patches
+from gradsan.probe.record.failures import Failures
+from gradsan.probe.sensor import Sensor
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import Tensors
 
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
 
-
-class Replicas:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        self._built: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()
-        self._latest: weakref.ref[Any] | None = None
+@dataclass(eq=False)
+class ReplicatedModels(Sensor):
+    subject = "DistributedDataParallel"
+    failures: Failures
+    guard: Guard
+    patches: Patches
+    stacks: Stacks
+    tensors: Tensors
+    _built: weakref.WeakKeyDictionary[Any, Stack] = field(default_factory=weakref.WeakKeyDictionary)
+    _latest: weakref.ref[Any] | None = None
 
     def install(self) -> None:
-        wrapper = torch.nn.parallel.DistributedDataParallel
-        private.require(wrapper, private.REPLICA_ENTRY)
-        self._probe.patches.intercept(wrapper, "__init__", self._build)
-        self._probe.patches.intercept(wrapper, private.REPLICA_ENTRY, self._enter)
+        self.patches.intercept(torch.nn.parallel.DistributedDataParallel, private.REPLICA_ENTRY, self._enter)
+        self.patches.intercept(torch.nn.parallel.DistributedDataParallel, "__init__", self._build)
 
     def _build(self, original: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
-        self._built[args[0]] = self._probe.guarded(self._probe.stacks.here) or ()
+        self._built[args[0]] = self.guard.run(self.stacks.here) or ()
 
     def _enter(self, original: Any, args: Any, kwargs: Any) -> Any:
         self._latest = weakref.ref(args[0])
         try:
             return original(*args, **kwargs)
         except RuntimeError as error:
-            self._probe.guarded(self._probe.failures.elsewhere, error)
+            self.guard.run(self.failures.elsewhere, error)
             raise
 
-    def add_evidence(self, failure: Failure) -> None:
-        model = self._latest and self._latest()
-        if model is not None:
-            failure.replicated = [self._probe.tensors.leaf_of(p) for p in private.replicated_parameters(model)]
-            failure.replicated_at = self._built.get(model, ())
+    def failing(self, error: BaseException, failure: Failure) -> None:
+        if (model := self._latest and self._latest()) is not None:
+            leaves = tuple(map(self.tensors.leaf_of, private.replicated_parameters(model)))
+            failure.evidence.append(Replicated(leaves, self._built.get(model, ())))
+
+
+SENSOR = ReplicatedModels

@@ -2,26 +2,33 @@
 
 import inspect
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradsan.history.derivatives import FunctionChecked
+from gradsan.history.log import History
 from gradsan.history.stacks import Stack, StackEntry
+from gradsan.history.values import Backward
 from gradsan.numerics.compare import compare
 from gradsan.numerics.isolation import isolated
 from gradsan.numerics.subject import CannotRun, Subject, size
 from gradsan.probe import private
+from gradsan.probe.guard import Guard
+from gradsan.probe.listener import Outlet
+from gradsan.probe.python.patches import Patches
 from gradsan.probe.python.side_effects import IMMUTABLE, reason_not_to_call
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
+from gradsan.probe.sensor import Sensor
+from gradsan.probe.state.functions import Functions
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.threads import Threads
 
 _CHECKS_OF_A_CALL = 3
 _CHECKS_OF_A_FUNCTION = 24
@@ -88,32 +95,58 @@ def _argument_names(kind: Any, count: int) -> list[str]:
     return [f"`{names[at]}`" if at < len(names) else f"argument {at + 1}" for at in range(count)]
 
 
-class FunctionChecks:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        # By forward's code: a program may define the class anew on each call.
-        self._budgets: dict[CodeType, dict[Stack, _Budget]] = {}
-        self._settled: set[CodeType] = set()
-        self._pending: list[_Application] = []
+@dataclass(eq=False)
+class FunctionChecks(Sensor):
+    subject = "the derivatives of Functions"
+    functions: Functions
+    guard: Guard
+    history: History
+    outlet: Outlet
+    patches: Patches
+    stacks: Stacks
+    threads: Threads
+    # By forward's code: a program may define the class anew on each call.
+    _budgets: dict[CodeType, dict[Stack, _Budget]] = field(default_factory=dict)
+    _settled: set[CodeType] = field(default_factory=set)
+    _pending: list[_Application] = field(default_factory=list)
+    # Checks swap global state, such as stdout, so two must not overlap.
+    _turn: Any = field(default_factory=threading.Lock)
 
-    def before_forward(self, kind: Any, args: Any, kwargs: Any) -> _Application | None:
-        code = _forward_code(kind)
-        if code is None or code in self._settled or not torch.is_grad_enabled():
+    def install(self) -> None:
+        self.patches.intercept(private.resolve(private.FUNCTION_NODE), "apply", self._backward)
+        self.patches.intercept(torch.autograd.Function, "apply", self._apply)
+
+    def _apply(self, original: Any, args: Any, kwargs: Any) -> Any:
+        application = self.guard.run(self._before_forward, args[0], args[1:], kwargs)
+        result = original(*args, **kwargs)
+        if application is not None and application.varied:
+            self.guard.run(self._after_forward, application, result)
+        return result
+
+    def _backward(self, original: Any, args: Any, kwargs: Any) -> Any:
+        self.guard.run(self._before_backward, args[0], args[1:])
+        return original(*args, **kwargs)
+
+    def _before_forward(self, kind: Any, args: Any, kwargs: Any) -> _Application | None:
+        if self.threads.current.is_checking or not self.functions.describe(kind).is_user:
+            return None
+        code = self.functions.describe(kind).forwards[0]
+        if code in self._settled or not torch.is_grad_enabled():
             return None
         if private.in_transform() or private.is_tracing() or torch.compiler.is_compiling():
             return None
         if not any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values())):
             return None
-        stack, budgets = self._probe.stacks.here(), self._budgets.setdefault(code, {})
+        stack, budgets = self.stacks.here(), self._budgets.setdefault(code, {})
         budget = budgets.setdefault(stack[:2], _Budget())
         if budget.used >= _CHECKS_OF_A_CALL or budget.copied >= _COPIES_OF_A_CALL:
             return None
         if sum(each.used for each in budgets.values()) >= _CHECKS_OF_A_FUNCTION:
             return None
         budget.copied += 1
-        application = _Application(kind, stack, self._probe.history.step)
+        application = _Application(kind, stack, self.history.step)
         try:
-            if reason := reason_not_to_call(kind, self._probe.stacks):
+            if reason := reason_not_to_call(kind, self.stacks):
                 raise CannotRun(reason)
             self._copy(application, args, kwargs)
         except (CannotRun, torch.OutOfMemoryError) as refusal:
@@ -151,17 +184,15 @@ class FunctionChecks:
         application.args = [copied(value, name) for value, name in zip(args, names, strict=True)]
         application.kwargs = {name: copied(value, f"`{name}`") for name, value in kwargs.items()}
 
-    def after_forward(self, token: _Application | None, result: Any) -> None:
-        if token is None or not token.varied:
-            return
+    def _after_forward(self, application: _Application, result: Any) -> None:
         for output in result if isinstance(result, tuple) else (result,):
             node: Any = output.grad_fn if isinstance(output, Tensor) else None
-            if node is not None and private.function_of(node) is token.kind:
+            if node is not None and private.function_of(node) is application.kind:
                 # The copies go when the graph does, if no backward comes for them.
-                node.metadata[_KEY] = token
+                node.metadata[_KEY] = application
                 return
 
-    def before_backward(self, ctx: Any, grads: Any) -> None:
+    def _before_backward(self, ctx: Any, grads: Any) -> None:
         application = ctx.metadata.pop(_KEY, None)
         if application is None or not all(grad is None or _is_plain(grad) for grad in grads):
             return
@@ -169,11 +200,19 @@ class FunctionChecks:
             application.incoming = [None if grad is None else grad.detach().clone() for grad in grads]
         self._pending.append(application)
 
-    def run_pending(self) -> None:
+    def pass_ended(self, backward: Backward, roots: Any) -> None:
+        if self._pending and backward.outer is None and self._turn.acquire(blocking=False):
+            try:
+                with self.threads.checking():
+                    self._run_pending()
+            finally:
+                self._turn.release()
+
+    def _run_pending(self) -> None:
         pending, self._pending = self._pending, []
         for application in pending:
-            code = _forward_code(application.kind)
-            if code is None or code in self._settled or private.in_transform():
+            code = self.functions.describe(application.kind).forwards[0]
+            if code in self._settled or private.in_transform():
                 continue
             try:
                 record = self._check(application)
@@ -185,13 +224,10 @@ class FunctionChecks:
                 self._budgets[code][application.stack[:2]].checked += 1
                 if record.comparison.mistakes:
                     self._settled.add(code)
-                self._probe.listener.observed(record)
+                self.outlet.emit(record)
 
     def _check(self, application: _Application) -> FunctionChecked | None:
-        # That module imports this one.
-        from gradsan.probe.hooks.functions import describe_function
-
-        function = describe_function(application.kind, self._probe.stacks)
+        function = self.functions.describe(application.kind)
         subject = Subject(application.apply, application.tensors, application.varied)
         with isolated({tensor.device for tensor in application.tensors}), private.unobserved():
             # A loss scaler's overflow, or a layer behind a zero weight, shows nothing.
@@ -210,7 +246,7 @@ class FunctionChecks:
 
         def notice(frame: FrameType, event: str, _: object) -> None:
             if event == "return" and frame.f_code is code:
-                returns.append(self._probe.stacks.entry(frame))
+                returns.append(self.stacks.entry(frame))
 
         # The program's own profiler could not be put back.
         if sys.getprofile() is not None:
@@ -224,8 +260,7 @@ class FunctionChecks:
 
     def _skip(self, kind: Any, refusal: Exception) -> None:
         reason = refusal if isinstance(refusal, CannotRun) else "there is no memory for copies"
-        self._probe.listener.unseen(f"the backward of `{kind.__name__}` ({reason})")
+        self.outlet.unseen(f"the backward of `{kind.__name__}` ({reason})")
 
 
-def _forward_code(kind: Any) -> CodeType | None:
-    return getattr(inspect.unwrap(kind.forward), "__code__", None)
+SENSOR = FunctionChecks

@@ -1,205 +1,178 @@
-"""Follows each `.grad`: which passes fed it, and what read, cleared or applied it."""
+"""Follows each `.grad`: which passes added to it, and what read, cleared or applied it.
 
-import math
+It keeps the gradient fields of `Leaf` up to date, so a rule that needs it lists it before its other sensors.
+"""
+
 import sys
 import weakref
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from gradsan.history.events import Applied, Write
+from gradsan.history.events import Update, Write
+from gradsan.history.evidence import GradientsCleared, GradientsRead
+from gradsan.history.log import History
 from gradsan.history.stacks import Stack, StackEntry
-from gradsan.history.tracing import ancestors
-from gradsan.history.values import Leaf, Optimizer, Value
+from gradsan.history.values import FROM_GRADIENT, Applied, Backward, Leaf, Mark, Optimizer, Value
 from gradsan.probe import private
-from gradsan.probe.state.tensors import is_readable, values_of
-from gradsan.torchfacts.operators import UNSEEN
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
-    from gradsan.probe.hooks.engine import Pass
+from gradsan.probe.graph.walk import Pass, Walk
+from gradsan.probe.listener import Outlet
+from gradsan.probe.read.leaves import LiveLeaves
+from gradsan.probe.sensor import Sensor
+from gradsan.probe.state.stacks import Stacks
+from gradsan.probe.state.tensors import Tensors, gradient_of
+from gradsan.probe.state.threads import Threads
+from gradsan.torchfacts.nodes import MODULE_HOOK, bare_name
+from gradsan.torchfacts.operators import Role
 
 _CONTRIBUTIONS_KEPT = 8
-_CLEARING = frozenset({"zero_", "fill_", "_foreach_zero_", "zeros_", "copy_", "_foreach_copy_"})
-_FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "from_numpy", "frombuffer"})
-_SOURCES_SEARCHED = 64
-# A list this short in the source is a starting value, not data.
-_SHORT_LITERAL = 4
+_CLEARING = frozenset({"zero_", "fill_", "zeros_", "copy_"})
+# The value is this leaf's `.grad`, or shares its memory.
+_GRADIENT_OF = Mark[Leaf | None](follows_memory=True)
 
 
-class Gradients:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        self._history, self._tensors = probe.history, probe.tensors
-        self._previous_pass = 0
+@dataclass(eq=False)
+class Gradients(Sensor):
+    history: History
+    live: LiveLeaves
+    outlet: Outlet
+    stacks: Stacks
+    tensors: Tensors
+    threads: Threads
+    _was_hook_registered: bool = False
+    _applied: weakref.WeakSet[Backward] = field(default_factory=weakref.WeakSet)
+    # What the last record of each kind said. A loop over the parameters would repeat it for each.
+    _read: Sequence[Backward] = ()
+    _cleared: Sequence[Backward] = ()
 
     def catch_up(self) -> None:
-        """After light steps, go by what the leaves and optimizers show now."""
-        history = self._history
-        for leaf in list(history.leaves.values()):
+        """Go by what the leaves and optimizers show now."""
+        for leaf in list(self.history.leaves.values()):
             tensor = leaf.tensor()
             leaf.contributions = []
-            if tensor is not None and (value := self._tensors.known(tensor)) is not None and value.leaf is leaf:
-                value.tracked = tensor.requires_grad
-            if tensor is not None and not leaf.fed_clock and self._seems_fed(leaf, tensor):
-                leaf.fed_clock = history.tick()
+            if tensor is not None and not leaf.fed_clock and self._has_had_gradient(leaf, tensor):
+                leaf.fed_clock = self.history.tick()
 
-    def _seems_fed(self, leaf: Leaf, tensor: Any) -> bool:
-        if self._probe.threads.is_foreign(leaf):
+    def _has_had_gradient(self, leaf: Leaf, tensor: Any) -> bool:
+        if self.threads.is_foreign(leaf):
             return any(each.has_stepped for each in leaf.optimizers)
         states = (getattr(each.live(), "state", {}) for each in leaf.optimizers)
         return (tensor.is_leaf and tensor.grad is not None) or any(state.get(tensor) for state in states)
 
-    def inspect(self, run: "Pass") -> None:
+    def hook_registered(self) -> None:
+        self._was_hook_registered = True
+
+    def close_pass_starting(self, run: Pass) -> None:
         """Catch up with clearing that was not seen, as in compiled code."""
         is_confirmed = False
         for leaf in run.backward.reached:
-            if leaf.contributions:
-                tensor = leaf.tensor()
-                if tensor is None or tensor.grad is None:
-                    leaf.contributions = []
-                elif leaf.contributions[-1].applied_by and not is_confirmed:
-                    is_confirmed = bool(self.gradient_size(leaf))
-                    leaf.contributions = leaf.contributions if is_confirmed else []
-        run.endings.append(self._fed)
+            if leaf.contributions and gradient_of(leaf) is None:
+                leaf.contributions = []
+            elif not is_confirmed and self._is_spent(leaf):
+                is_confirmed = any(self.live.gradient_sizes([leaf]))
+                leaf.contributions = leaf.contributions if is_confirmed else []
+        run.endings.append(lambda: self._add_pass(run.backward, run.walk))
 
-    def _fed(self, run: "Pass") -> None:
-        backward = run.backward
+    def _is_spent(self, leaf: Leaf) -> bool:
+        return bool(leaf.contributions) and leaf.contributions[-1] in self._applied
+
+    def _add_pass(self, backward: Backward, walk: Walk) -> None:
         for value in backward.inputs:
             if value.leaf is not None and not backward.accumulates:
                 value.leaf.fed_clock = value.leaf.read_clock = backward.clock
-        whole = backward
-        while whole.outer is not None:
-            whole = whole.outer
-        if self._history.hooked_clock > self._previous_pass or run.walk.has_module_hooks():
-            whole.is_used = True
-        self._previous_pass = whole.clock
+        whole = backward.outermost
+        is_hooked = self._was_hook_registered or any(bare_name(k.__name__) == MODULE_HOOK for k in set(walk.kinds))
+        self._was_hook_registered &= whole is not backward
         for leaf in backward.reached:
-            tensor = leaf.tensor()
-            if tensor is None:
+            if (tensor := leaf.tensor()) is None:
                 continue
             leaf.fed_clock = backward.clock
-            if tensor.grad is None or private.has_gradient_hooks(tensor):
-                whole.is_used = True
+            is_hooked = is_hooked or tensor.grad is None or private.has_gradient_hooks(tensor)
             if tensor.grad is not None and whole not in leaf.contributions[-1:]:
                 leaf.contributions.append(whole)
                 if len(leaf.contributions) > _CONTRIBUTIONS_KEPT:
                     del leaf.contributions[_CONTRIBUTIONS_KEPT // 2]
-        if whole is not backward:
-            whole.reached = list(dict.fromkeys([*whole.reached, *backward.reached]))
+        if is_hooked:
+            self.outlet.emit(GradientsRead((whole,)))
 
-    def fetched(self, tensor: Any, grad: Any) -> None:
-        """The program evaluated `tensor.grad`."""
-        marks = self._tensors.value_of(grad, ()).mark()
-        marks.is_gradient, marks.gradient_of = True, self._tensors.known_leaf(tensor)
+    def grad_fetched(self, tensor: Any, grad: Any) -> None:
+        value = self.tensors.value_of(grad, ())
+        FROM_GRADIENT.put(value, True)
+        _GRADIENT_OF.put(value, self.tensors.known_leaf(tensor))
 
-    def read(self, leaf: Leaf) -> None:
-        for backward in leaf.contributions:
-            backward.is_used = True
-        if leaf.read_clock < leaf.fed_clock and not self._is_clipping():
-            leaf.read_clock = self._history.tick()
+    def computed(self, value: Value) -> None:
+        is_reading = value.op.role is not Role.WRITE and value.op.role is not Role.PROPERTY
+        self._note_reads(value.inputs[value.op.aliases :] if is_reading else ())
+        if not value.tracked and _has_gradient(value.inputs):
+            FROM_GRADIENT.put(value, True)
+
+    def _note_reads(self, values: Iterable[Value]) -> None:
+        for leaf in filter(None, map(_GRADIENT_OF.on, values)):
+            if leaf.contributions and tuple(leaf.contributions) != self._read:
+                self._read = tuple(leaf.contributions)
+                self.outlet.emit(GradientsRead(self._read))
+            if leaf.read_clock < leaf.fed_clock and not self._is_clipping():
+                leaf.read_clock = self.history.tick()
 
     def _is_clipping(self) -> bool:
         frame: FrameType | None = sys._getframe()
-        while frame is not None and not self._probe.stacks.entry(frame).is_user:
+        while frame is not None and not self.stacks.entry(frame).is_user:
             if frame.f_code.co_filename == torch.nn.utils.clip_grad.__file__:
                 return True
             frame = frame.f_back
         return False
 
-    def assigned(self, tensor: Any, grad: Any, frame: FrameType | None) -> None:
-        """The program ran `tensor.grad = grad`."""
-        leaf = self._tensors.known_leaf(tensor)
-        source = self._tensors.known(grad) if grad is not None else None
-        if source is not None and source.marks is not None and source.marks.gradient_of is not None:
-            self.read(source.marks.gradient_of)
-            if source.marks.gradient_of is leaf:
-                return
-        if leaf is not None:
+    def grad_assigned(self, tensor: Any, grad: Any) -> None:
+        leaf, source = self.tensors.known_leaf(tensor), None if grad is None else self.tensors.known(grad)
+        self._note_reads([source] if source else ())
+        if leaf is not None and not (source and _GRADIENT_OF.on(source) is leaf):
             if grad is not None:
-                leaf.fed_clock = self._history.tick()
-            self.cleared([leaf], frame)
+                leaf.fed_clock = self.history.tick()
+            self.grads_cleared([leaf])
 
-    def cleared(self, leaves: list[Leaf], frame: FrameType | None) -> None:
+    def grads_cleared(self, leaves: Sequence[Leaf]) -> None:
+        passes = tuple(dict.fromkeys(backward for leaf in leaves for backward in leaf.contributions))
+        if passes and passes != self._cleared:
+            self._cleared = passes
+            self.outlet.emit(GradientsCleared(passes, self.stacks.here()))
         for leaf in leaves:
-            for backward in leaf.contributions:
-                if not (backward.is_used or backward.cleared_at):
-                    backward.cleared_at = self._probe.stacks.above(frame)
             leaf.contributions = []
 
-    def _clear(self, leaf: Leaf, stack: Stack) -> None:
-        for backward in leaf.contributions:
-            backward.cleared_at = backward.cleared_at or stack
-        leaf.contributions = []
-
     def written(self, write: Write, sources: tuple[Value, ...]) -> None:
-        """Call this before the written tensor gets its new value."""
-        target = write.aliases[0]
-        owner = target.marks.gradient_of if target.marks else None
-        if owner is not None:
-            is_spent = bool(owner.contributions and owner.contributions[-1].applied_by)
+        self._note_reads(sources)
+        if (owner := _GRADIENT_OF.on(write.aliases[0])) is not None:
+            is_clearing = write.op.removeprefix(private.FOREACH) in _CLEARING
+            if is_clearing and not sources:
+                self.grads_cleared([owner])
             # Whoever edits a gradient that has been applied means to carry the rest over.
-            if write.op in _CLEARING or is_spent or write.op in {"__setitem__", "set.data"}:
-                self._clear(owner, write.stack if write.op in _CLEARING and not sources else ())
+            elif is_clearing or self._is_spent(owner) or write.op in {"__setitem__", "set.data"}:
+                owner.contributions, owner.fed_clock = [], write.clock if is_clearing else owner.fed_clock
             else:
-                self.read(owner)
-            if sources and write.op in _CLEARING:
-                owner.fed_clock = write.clock
-        leaf = next((alias.leaf for alias in write.aliases if alias.leaf is not None), None)
-        if leaf is None:
-            return
-        if leaf.fed_clock or leaf.born_step < write.step:
-            leaf.written_clock = write.clock
-        elif sources and not (write.caller and write.caller.code.co_filename == torch.nn.init.__file__):
-            self.derived(leaf, sources)
-        if any(source.marks and source.marks.is_gradient for source in sources):
-            if not self._probe.optimizers.is_stepping:
-                self.apply([leaf], write.caller, write.stack)
-        elif write.op == "__setitem__" or leaf.contributions:
-            leaf.is_given = True
+                self._note_reads(write.aliases[:1])
+        if (leaf := write.leaf) is not None:
+            if leaf.fed_clock or leaf.born_step < write.step:
+                leaf.written_clock = write.clock
+            if _has_gradient(sources) and not self.threads.is_stepping:
+                self._apply([leaf], write.caller, write.stack)
 
-    def derived(self, leaf: Leaf, sources: Iterable[Value]) -> None:
-        """A leaf takes its values from these."""
-        for value in islice(ancestors(sources), _SOURCES_SEARCHED):
-            if value.leaf is not None and value.leaf is not leaf:
-                leaf.is_given, leaf.sources = True, (*leaf.sources[-3:], weakref.ref(value.leaf))
-            elif value.leaf is None and (value.op is UNSEEN or value.op.name in _FROM_DATA):
-                tensor = leaf.tensor()
-                is_large = tensor is None or tensor.numel() > _SHORT_LITERAL
-                leaf.is_given |= value.op is UNSEEN or is_large
+    def applying(self, optimizer: Any, update: Update) -> None:
+        leaves = [leaf for leaf in update.optimizer.leaves if gradient_of(leaf) is not None]
+        self._apply(leaves, update.optimizer, update.stack)
 
-    def apply(self, leaves: list[Leaf], by: Optimizer | StackEntry | None, stack: Stack) -> None:
-        history = self._history
-        applied = Applied(leaves, by, stack, private.next_sequence(), history.tick(), history.step)
-        self._probe.listener.observed(applied)
+    def _apply(self, leaves: list[Leaf], by: Optimizer | StackEntry | None, stack: Stack) -> None:
+        applied = Applied(tuple(leaves), by, stack, private.next_sequence(), self.history.tick(), self.history.step)
+        self.outlet.emit(applied)
         for leaf in leaves:
             leaf.applied = applied
-            for backward in leaf.contributions:
-                backward.is_used = True
-                backward.applied_by[by] = applied.clock
-        self._probe.latest_applied = applied
+        self._applied.update({backward for leaf in leaves for backward in leaf.contributions})
+        self.history.latest_applied = applied
 
-    def gradient_size(self, leaf: Leaf) -> float | None:
-        """The largest magnitude in `.grad`. None if there is none, and NaN if it cannot be read."""
-        if self._probe.threads.is_foreign(leaf):
-            return math.nan if leaf.contributions else None
-        tensor = leaf.tensor()
-        with private.unobserved():
-            grad = None if tensor is None or not tensor.is_leaf else tensor.grad
-            if grad is None:
-                return None
-            return float(grad.abs().max()) if is_readable(grad) and grad.numel() else math.nan
 
-    def fingerprint(self, leaf: Leaf) -> float | None:
-        """A number that changes when the leaf's values do. None if they cannot be read."""
-        with private.unobserved():
-            values = values_of(leaf)
-            return None if values is None else float(torch.linalg.vector_norm(values - 0.375))
+def _has_gradient(values: Iterable[Value]) -> bool:
+    return any(value.marks and (FROM_GRADIENT.on(value) or _GRADIENT_OF.on(value)) for value in values)
 
-    def is_trainable(self, leaf: Leaf) -> bool:
-        tensor = leaf.tensor()
-        with private.without_overrides():
-            return tensor is not None and bool(tensor.requires_grad)
+
+SENSOR = Gradients

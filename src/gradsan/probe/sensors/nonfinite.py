@@ -1,67 +1,51 @@
 """Traces a NaN or Inf from the node that made it to the leaves that it ruins."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
 
 import torch
 
-from gradsan.history.evidence import Culprit, NonFinite, RuinedMeanwhile
-from gradsan.history.tracing import makers_behind
-from gradsan.history.values import Leaf
+from gradsan.history.evidence import BadValues, Culprit, NonFinite, NonFiniteWeights
+from gradsan.history.log import History
+from gradsan.history.stacks import Stack
+from gradsan.history.tracing import breadth_first, makers_behind
+from gradsan.history.values import Backward, Leaf
 from gradsan.probe import private
-from gradsan.probe.graph.nodes import is_singular, name_of, risky_nodes, stays_finite
-from gradsan.probe.graph.walk import Walk, node_of, walk_graph
-from gradsan.probe.read.domains import singular_inputs, undefined_in_forward
-from gradsan.probe.state.tensors import is_readable, values_of
+from gradsan.probe.graph.nodes import is_singular, name_of, stays_finite
+from gradsan.probe.graph.risks import Risks, risky_nodes
+from gradsan.probe.graph.templates import Templates
+from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_graph
+from gradsan.probe.guard import Guard
+from gradsan.probe.listener import Outlet
+from gradsan.probe.read.domains import has_nan, singular_inputs, undefined_in_forward
+from gradsan.probe.read.summaries import are_gradients_finite, nonfinite_among, summarize
+from gradsan.probe.sensor import Sensor
+from gradsan.probe.state.tensors import Tensors, gradient_of, values_of
+from gradsan.probe.state.threads import Threads
+from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.nodes import LIKELY_NONFINITE
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
-    from gradsan.probe.hooks.engine import Pass
 
 # A hook on every node would double the time of a step, so later passes get them only where a NaN is likely.
 _FULLY_HOOKED_PASSES = 24
 # Those hooks read every gradient, so a large model gets fewer such passes: until its weights add up to this.
 _FULLY_HOOKED_WEIGHTS = 150_000_000
-_MOST_BIRTHS = 8
+_MOST_CULPRITS = 8
+_MOST_GRAPHS = 64
 
 
-def all_finite(tensors: Iterable[Any]) -> bool:
-    """Expects torch function overrides to be switched off."""
-    with private.without_dispatch():
-        for tensor in tensors:
-            if tensor is not None and is_readable(tensor):
-                tensor = tensor.detach() if tensor.requires_grad else tensor
-                total = (tensor.sum() if tensor.dim() else tensor).item()
-                # The sum is the quick test, but may overflow by itself.
-                if total - total != 0 and not tensor.isfinite().all():
-                    return False
-    return True
-
-
-def are_finite(leaves: Iterable[Leaf]) -> bool:
-    for leaf in leaves:
-        grad = getattr(leaf.tensor(), "grad", None)
-        # Adding up a short vector in Python is quicker than one call through PyTorch's dispatcher.
-        is_short = type(grad) is torch.Tensor and leaf.is_short_vector and grad.layout is torch.strided
-        if not (is_short and grad is not None and math.isfinite(sum(grad.tolist()))) and not all_finite([grad]):
-            return False
-    return True
-
-
-def _count_nonfinite(leaf: Leaf) -> int:
-    with private.unobserved():
-        values = values_of(leaf)
-        return 0 if values is None else int((~values.isfinite()).sum())
+def _count_nonfinite(leaves: Sequence[Leaf]) -> dict[Leaf, int]:
+    summaries = summarize(map(values_of, leaves), "nonfinite")
+    return {leaf: summary.nonfinite if summary else 0 for leaf, summary in zip(leaves, summaries, strict=True)}
 
 
 @dataclass
 class _Trace:
     """What the hooks of one pass saw."""
 
-    probe: "Probe"
+    guard: Guard
     walk: Walk
     # Set if `walk` covers only the newest nodes.
     roots: Any = None
@@ -69,8 +53,9 @@ class _Trace:
     hooked: set[Any] = field(default_factory=set)
     # The children to which each node handed a NaN or Inf.
     tainted: dict[Any, list[Any]] = field(default_factory=dict)
-    births: dict[Any, Culprit] = field(default_factory=dict)
-    origins: dict[Any, Culprit] = field(default_factory=dict)
+    # With their bad inputs: the nodes that made one from finite gradients, and those whose forward made one.
+    firsts: dict[Any, BadValues | None] = field(default_factory=dict)
+    origins: dict[Any, BadValues | None] = field(default_factory=dict)
     has_nan: bool = False
 
     def hook(self, nodes: Iterable[Any]) -> None:
@@ -80,10 +65,10 @@ class _Trace:
                 self.walk.after(node, self._after_node)
 
     def _after_node(self, outgoing: Any, incoming: Any) -> None:
-        if self.probe.guarded(all_finite, outgoing) is False:
-            self.probe.guarded(self._record, outgoing, incoming)
+        if bad := self.guard.run(nonfinite_among, outgoing):
+            self.guard.run(self._record, bad, outgoing, incoming)
 
-    def _record(self, outgoing: Any, incoming: Any) -> None:
+    def _record(self, bad: list[int], outgoing: Any, incoming: Any) -> None:
         node = private.current_node()
         if not self.is_complete:
             self.is_complete = True
@@ -92,146 +77,159 @@ class _Trace:
                 self.walk.nodes, self.walk.accumulators = whole.nodes, whole.accumulators
                 self.walk.sequences, self.roots = whole.sequences, None
             self.hook(self.walk.nodes)
-        bad = [index for index, gradient in enumerate(outgoing) if not all_finite([gradient])]
         edges = node.next_functions
         self.tainted[node] = [edges[index][0] for index in bad if index < len(edges) and edges[index][0] is not None]
         with private.unobserved():
             is_undefined, values = undefined_in_forward(node)
             if is_undefined:
-                self.origins[node] = Culprit(node.name(), None, values)
-            if all_finite(incoming):
-                gradient = outgoing[bad[0]].detach()
-                self.births[node] = Culprit(node.name(), None, singular_inputs(node, gradient))
-                self.has_nan |= bool(gradient.isnan().any())
+                self.origins[node] = values
+            if not nonfinite_among(incoming):
+                self.firsts[node] = singular_inputs(node, outgoing[bad[0]].detach())
+                self.has_nan |= has_nan(outgoing[bad[0]].detach())
 
     def downstream(self, node: Any) -> list[Any]:
-        found, seen = [node], {node}
-        for parent in found:
-            fresh = [child for child in self.tainted.get(parent, ()) if child not in seen]
-            seen.update(fresh)
-            found += fresh
-        return found
+        return breadth_first([node], lambda parent: self.tainted.get(parent, ()))
 
 
-class Finiteness:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe = probe
-        self._passes = self._weights = 0
-        # Gradients that are not applied yet, with how many bad elements each leaf had anyway.
-        self._pending: list[tuple[NonFinite, dict[Leaf, int]]] = []
-        # Once weights hold NaN, all that follows is a knock-on effect.
-        self._ruined: list[Leaf] = []
-        # When the last window ended: the step, and the trained leaves that held a NaN or Inf anyway.
-        self._counted_step = 0
-        self._bad_anyway: set[Leaf] = set()
+@dataclass(eq=False)
+class NonFiniteGradients(Sensor):
+    hooks_nodes = True
+    guard: Guard
+    history: History
+    outlet: Outlet
+    templates: Templates
+    tensors: Tensors
+    threads: Threads
+    tier: Tier
+    _passes: int = 0
+    _weights: int = 0
+    # For each call of backward, in its last graph that was watched closely.
+    _risks: dict[Stack, Risks] = field(default_factory=dict)
+    # Gradients that are not applied yet, with how many bad elements each leaf had anyway.
+    _pending: list[tuple[NonFinite, dict[Leaf, int]]] = field(default_factory=list)
+    # Once weights hold NaN, all that follows is a knock-on effect.
+    _ruined: Sequence[Leaf] = ()
+    # When the last window ended: the step, and the trained leaves that held a NaN or Inf anyway.
+    _counted_step: int = 0
+    _bad_anyway: frozenset[Leaf] = frozenset()
 
-    @property
-    def is_pending(self) -> bool:
-        return bool(self._pending)
-
-    def glance(self, run: "Pass") -> None:
-        """What a light pass can afford: hooks on the singular nodes near the loss, and a look at a few gradients."""
-        if run.template is not None and not self._ruined and private.may_read_values():
-            run.walk = walk_graph(map(node_of, run.roots), run.template.reach)
-            trace = _Trace(self._probe, run.walk, run.roots)
-            trace.hook(filter(is_singular, run.walk.nodes))
-            run.endings.append(lambda _: self.after_glance(run, trace))
-
-    def after_glance(self, run: "Pass", trace: _Trace | None) -> None:
-        probe, backward = self._probe, run.backward
-        if not (trace and trace.births):
-            if self._ruined or not backward.accumulates or not run.template or are_finite(run.template.sentinels):
-                return
-            run.walk = walk_graph(map(node_of, run.roots))
-        probe.history.inferred = probe.templates.infer(backward, run.walk)
-        backward.reached = [probe.tensors.leaf_of(node.variable) for node in run.walk.accumulators]
-        self._conclude(run, trace or _Trace(probe, run.walk))
-        probe.listener.saw_news(is_shape=True)
-
-    def _bad_weights(self) -> list[Leaf]:
-        leaves = self._probe.history.held_leaves() if private.may_read_values() else []
-        with private.without_dispatch():
-            return [leaf for leaf in leaves if leaf.fed_clock and not all_finite([values_of(leaf)])]
-
-    def count_bad_weights(self) -> None:
-        self._counted_step, self._bad_anyway = self._probe.history.step, set(self._bad_weights())
-
-    def catch_up(self) -> None:
-        """Weights that were ruined in the light steps, unnoticed."""
-        self.settle()
-        leaves = [] if self._ruined else [leaf for leaf in self._bad_weights() if leaf not in self._bad_anyway]
-        if leaves:
-            self._ruined, history = leaves, self._probe.history
-            self._probe.listener.observed(
-                RuinedMeanwhile(leaves, self._counted_step, history.step, history.backwards[-1])
-            )
-
-    def inspect(self, run: "Pass") -> None:
-        self._ruined = [leaf for leaf in self._ruined[:1] if _count_nonfinite(leaf)]
-        if self._ruined:
+    def close_pass_starting(self, run: Pass) -> None:
+        self.weights_updated()
+        risks = self._assess(run) if run.backward.outer is None and self.tier.has_seen_whole_step else None
+        if self._ruined and any(_count_nonfinite(self._ruined[:1]).values()):
             return
+        self._ruined = ()
         self._passes += run.backward.outer is None
-        trace = _Trace(self._probe, run.walk)
-        roots = (root for root in run.roots if isinstance(root, torch.Tensor))
+        trace = _Trace(self.guard, run.walk)
         is_early = self._passes <= _FULLY_HOOKED_PASSES and self._weights < _FULLY_HOOKED_WEIGHTS
         if is_early:
             self._weights += sum(node.variable.numel() for node in run.walk.accumulators)
-        trace.is_complete = is_early or not all_finite(roots)
-        if trace.is_complete or run.template is None or run.template.has_risky_nodes:
+        trace.is_complete = is_early or bool(nonfinite_among(r for r in run.roots if isinstance(r, torch.Tensor)))
+        if trace.is_complete or risks is None or risks.has_risky_nodes:
             trace.hook(run.walk.nodes if trace.is_complete else risky_nodes(run.walk))
-        run.endings.append(lambda _: self._conclude(run, trace))
+        run.endings.append(lambda: self._conclude(run.backward, trace, risks))
 
-    def _conclude(self, run: "Pass", trace: _Trace) -> None:
-        if not trace.births:
-            sentinels = run.template.sentinels if run.template else []
+    def _assess(self, run: Pass) -> Risks | None:
+        last = self._risks.get(run.backward.stack)
+        is_same = last and last.kinds == run.walk.kinds and all(leaf.tensor() is not None for leaf in last.sentinels)
+        if not is_same and (last or len(self._risks) < _MOST_GRAPHS):
+            last = self._risks[run.backward.stack] = Risks.of(run.walk, self.tensors)
+        return last
+
+    def light_pass_starting(self, run: Pass) -> None:
+        """A light pass can afford hooks on the singular nodes near the loss, and a look at a few gradients."""
+        self.weights_updated()
+        risks = self._risks.get(run.backward.stack)
+        if risks and risks.reach and not (self._ruined or run.backward.outer or self.tier.met_deep_graph):
+            run.walk = walk_graph(map(node_of, run.roots), risks.reach)
+            trace = _Trace(self.guard, run.walk, run.roots)
+            trace.hook(filter(is_singular, run.walk.nodes))
+            run.endings.append(lambda: self._after_light_pass(run.backward, trace, risks) if trace.firsts else None)
+        elif self._pending:
+            # That also keeps the pass from becoming routine.
+            run.endings.append(self.weights_updated)
+
+    def pass_ended(self, backward: Backward, roots: Any) -> None:
+        risks = self._risks.get(backward.stack)
+        if not risks or self.tier.is_close or backward.reached or self._ruined or are_gradients_finite(risks.sentinels):
+            return
+        if backward.accumulates and not (backward.outer or self.tier.met_deep_graph):
+            self._after_light_pass(backward, _Trace(self.guard, walk_graph(map(node_of, roots))), risks)
+
+    def _after_light_pass(self, backward: Backward, trace: _Trace, risks: Risks) -> None:
+        self.templates.infer(backward, trace.walk)
+        backward.reached = [self.tensors.leaf_of(node.variable) for node in trace.walk.accumulators]
+        self._conclude(backward, trace, risks)
+        self.outlet.look_closer(is_new_graph=True)
+
+    def _bad_weights(self) -> list[Leaf]:
+        leaves = [leaf for leaf in self.history.held_leaves() if leaf.fed_clock] if private.may_read_values() else []
+        return [leaves[at] for at in nonfinite_among(map(values_of, leaves))]
+
+    def window_ended(self) -> None:
+        self._counted_step, self._bad_anyway = self.history.step, frozenset(self._bad_weights())
+
+    def catch_up(self) -> None:
+        """Find the weights that became NaN or Inf unnoticed."""
+        self.weights_updated()
+        if not self._ruined and (leaves := tuple(leaf for leaf in self._bad_weights() if leaf not in self._bad_anyway)):
+            self._ruined = leaves
+            self.outlet.emit(
+                NonFiniteWeights(leaves, self._counted_step, self.history.step, self.history.backwards[-1])
+            )
+
+    def _conclude(self, backward: Backward, trace: _Trace, risks: Risks | None) -> None:
+        if not trace.firsts:
+            sentinels = risks.sentinels if risks else {}
             # One line may train several models, and another model's sentinels say nothing about this pass.
-            are_ours = bool(sentinels) and all(leaf.fed_clock == run.backward.clock for leaf in sentinels)
-            is_sound = not trace.tainted and (trace.is_complete or (are_ours and are_finite(sentinels)))
-            if run.backward.accumulates and not is_sound:
-                self.infer(run, [leaf for leaf in run.backward.reached if leaf.tensor() is not None])
+            are_ours = bool(sentinels) and all(leaf.fed_clock == backward.clock for leaf in sentinels)
+            is_sound = not trace.tainted and (trace.is_complete or (are_ours and are_gradients_finite(sentinels)))
+            if backward.accumulates and not (is_sound or self._pending or self._ruined):
+                self._infer(backward, trace.walk)
             return
-        makers = self._probe.history.inferred | makers_behind(run.backward.roots)
-        for node, culprit in (*trace.births.items(), *trace.origins.items()):
-            culprit.maker = makers.get(private.sequence_of(node))
-        for node, birth in list(trace.births.items())[:_MOST_BIRTHS]:
+        makers = self.history.inferred | makers_behind(backward.roots)
+        for node, values in islice(trace.firsts.items(), _MOST_CULPRITS):
             reached = trace.downstream(node)
-            variables = [each.variable for each in reached if type(each) is private.ACCUMULATOR]
-            origin = min((each for each in reached if each in trace.origins), key=private.sequence_of, default=None)
-            found = NonFinite(run.backward, birth, trace.origins.get(origin), kind="NaN" if trace.has_nan else "Inf")
-            self._await(found, [self._probe.tensors.leaf_of(variable) for variable in variables])
+            first = Culprit(node.name(), makers.get(private.sequence_of(node)), values)
+            oldest = min((each for each in reached if each in trace.origins), key=private.sequence_of, default=None)
+            origin = oldest and Culprit(oldest.name(), makers.get(private.sequence_of(oldest)), trace.origins[oldest])
+            leaves = [self.tensors.leaf_of(each.variable) for each in reached if type(each) is private.ACCUMULATOR]
+            self._await(NonFinite(backward, first, origin, kind="NaN" if trace.has_nan else "Inf"), leaves)
 
-    def infer(self, run: "Pass", leaves: list[Leaf]) -> None:
-        """With no hook on the guilty node, choose the likeliest of those that lead to the ruined gradients alone."""
-        gradients = [getattr(leaf.tensor(), "grad", None) for leaf in leaves]
-        if self._pending or self._ruined or all_finite(gradients):
+    def _infer(self, backward: Backward, walk: Walk) -> None:
+        """With no hook on the guilty node, choose the likeliest of those that lead to the bad gradients alone."""
+        bad = [backward.reached[at] for at in nonfinite_among(map(gradient_of, backward.reached))]
+        if not bad:
             return
-        bad = [leaf for leaf, gradient in zip(leaves, gradients, strict=True) if not all_finite([gradient])]
-        walk, ruined = run.walk, {id(leaf.tensor()) for leaf in bad}
+        ruined = {id(leaf.tensor()) for leaf in bad}
         sound = walk.leading_to(node for node in walk.accumulators if id(node.variable) not in ruined)
         above = walk.leading_to(node for node in walk.accumulators if id(node.variable) in ruined)
-        order = LIKELY_NONFINITE
 
         def unlikeliness(node: Any) -> tuple[float, ...]:
-            rank = order.index(name_of(node)) if name_of(node) in order else math.inf
+            rank = LIKELY_NONFINITE.index(name_of(node)) if name_of(node) in LIKELY_NONFINITE else math.inf
             return stays_finite(node), node in sound, rank, -private.sequence_of(node)
 
         node = min((node for node in walk.nodes if node in above), key=unlikeliness, default=None)
         if node is not None:
-            makers = self._probe.history.inferred | makers_behind(run.backward.roots)
-            birth = Culprit(node.name(), makers.get(private.sequence_of(node)))
-            self._await(NonFinite(run.backward, birth, None, is_inferred=True), bad)
+            maker = (self.history.inferred | makers_behind(backward.roots)).get(private.sequence_of(node))
+            self._await(NonFinite(backward, Culprit(node.name(), maker), None, is_inferred=True), bad)
 
     def _await(self, found: NonFinite, leaves: list[Leaf]) -> None:
-        if leaves and len(self._pending) < _MOST_BIRTHS:
-            self._pending.append((found, {leaf: _count_nonfinite(leaf) for leaf in leaves}))
+        if leaves and len(self._pending) < _MOST_CULPRITS:
+            self._pending.append((found, _count_nonfinite(leaves)))
+            self.tier.routine.clear()
 
-    def settle(self) -> None:
+    def weights_updated(self) -> None:
         """A gradient was applied if its leaf has new bad elements: that holds for any optimizer, scaler or clipping."""
+        if not self._pending or not private.may_read_values():
+            return
         pending, self._pending = self._pending, []
         for found, before in pending:
-            found.leaves = [leaf for leaf, count in before.items() if _count_nonfinite(leaf) > count]
-            if found.leaves:
-                self._ruined = found.leaves
-                self._probe.listener.observed(found)
-            elif any(map(self._probe.threads.is_foreign, before)) or not are_finite(before):
+            if leaves := tuple(leaf for leaf, count in _count_nonfinite(list(before)).items() if count > before[leaf]):
+                self._ruined = leaves
+                self.outlet.emit(replace(found, leaves=leaves))
+            elif any(map(self.threads.is_foreign, before)) or nonfinite_among(map(gradient_of, before)):
                 self._pending.append((found, before))
+
+
+SENSOR = NonFiniteGradients

@@ -6,26 +6,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
 from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave
-from gradsan.history.log import STEPS_KEPT
+from gradsan.history.log import STEPS_KEPT, History
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import makers_behind
-from gradsan.history.values import Handle, Value
+from gradsan.history.values import Handle, Mark, Value
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import edges_reading, name_of
-from gradsan.probe.read.samples import Imprint, Region, can_imprint
+from gradsan.probe.graph.walk import Pass
+from gradsan.probe.guard import Guard
+from gradsan.probe.listener import Outlet
+from gradsan.probe.python.patches import Patches
+from gradsan.probe.read.samples import Region, Sample, can_sample
+from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.quota import Quota
-from gradsan.probe.state.tensors import describe
+from gradsan.probe.state.tensors import Tensors, describe, groups_of, size_of
 from gradsan.torchfacts.nodes import COMPILED
-
-if TYPE_CHECKING:
-    from gradsan.probe.core import Probe
-    from gradsan.probe.hooks.engine import Pass
+from gradsan.torchfacts.operators import Role
 
 Route = Literal["write", "replacement", "optimizer", "numpy"]
 _MOST_CHANGES = 8192
@@ -33,6 +35,8 @@ _MOST_BYTES = 4_000_000
 _MOST_COMPARED = 64
 # How many steps to watch closely for a suspect write to come again.
 _PATIENCE = 400
+# Where a value's memory came to be shared with NumPy.
+_SHARED_AT = Mark[Stack](follows_memory=True)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +49,7 @@ class Change:
     # None for all of it.
     region: Region | None
     # None if the quota allowed none.
-    imprint: Imprint | None
+    sample: Sample | None
     sequence: int
     clock: int
     step: int
@@ -54,98 +58,114 @@ class Change:
     thread: int = field(default_factory=threading.get_ident)
 
     @property
-    def place(self) -> Stack:
+    def stack(self) -> Stack:
         return self.culprit if isinstance(self.culprit, tuple) else self.culprit.stack
 
 
-def fused_parameters(optimizer: Any) -> list[Any]:
+def _fused_parameters(optimizer: Any) -> list[Any]:
     """Fused kernels write without raising the version."""
-    groups = getattr(optimizer, "param_groups", ())
-    return [parameter for group in groups if group.get("fused") for parameter in group["params"]]
+    return [parameter for group in groups_of(optimizer) if group.get("fused") for parameter in group["params"]]
 
 
-class Overwrites:
-    def __init__(self, probe: "Probe") -> None:
-        self._probe, self._history = probe, probe.history
-        self._quota = Quota(probe.history)
-        self._changes: deque[Change] = deque()
-        self._bytes = 0
-        # Changes up to this clock and sequence number are forgotten, so nodes from before cannot be judged.
-        self._horizon = 0, 0
-        self._first_sequence = 0
-        # The places that wrote to a saved tensor without an imprint, and the step until which to wait for them.
-        self._awaited: dict[Stack, int] = {}
+@dataclass(eq=False)
+class Overwrites(Sensor):
+    subject, hooks_nodes = "hidden writes", True
+    guard: Guard
+    history: History
+    outlet: Outlet
+    patches: Patches
+    tensors: Tensors
+    _quota: Quota = field(default_factory=Quota)
+    _changes: deque[Change] = field(default_factory=deque)
+    _bytes: int = 0
+    # Changes up to this clock and sequence number are forgotten, so nodes from before cannot be judged.
+    _horizon: tuple[int, int] = 0, 0
+    _first_sequence: int = field(default_factory=private.next_sequence)
+    # The writes that reached a saved tensor without a sample, and the step until which to wait for them to come again.
+    _awaited: dict[Stack, int] = field(default_factory=dict)
 
     @property
     def is_suspicious(self) -> bool:
-        return any(until > self._history.step for until in self._awaited.values())
+        return any(until > self.history.step for until in self._awaited.values())
 
     def install(self) -> None:
-        self._first_sequence = private.next_sequence()
-        self._probe.patches.intercept(torch.UntypedStorage, "resize_", self._resize)
+        self.patches.intercept(torch.UntypedStorage, "resize_", self._resize)
 
     def _resize(self, original: Any, args: Any, kwargs: Any) -> Any:
         """Sharded models free a saved weight and fill it again."""
-        self._probe.guarded(self._log, "write", (), private.storage_identity(args[0]), None, None)
+        self.guard.run(self._log, "write", (), private.storage_identity(args[0]), None, None)
         return original(*args, **kwargs)
 
-    def before_write(self, tensor: Any, write: Write) -> None:
-        is_suspect = write.op.startswith("dist.") or any(alias.op.name == "data" for alias in write.aliases)
-        self.before("write", write, tensor, write.stack, is_suspect=is_suspect)
+    def writing(self, tensor: Any, write: Write) -> None:
+        route: Route = "replacement" if write.op == "set.data" else "write"
+        is_hidden = write.op.startswith("dist.") or any(alias.op.name == "data" for alias in write.aliases)
+        self._before(route, write, tensor, write.stack, is_hidden=is_hidden or route == "replacement")
 
-    def before(
-        self, route: Route, culprit: Write | Update | Stack, tensor: Any, place: Stack, *, is_suspect: bool = True
+    def applying(self, optimizer: Any, update: Update) -> None:
+        for parameter in _fused_parameters(optimizer):
+            if parameter.grad is not None:
+                self._before("optimizer", update, parameter, update.stack, is_hidden=True)
+
+    def shared_with_array(self, value: Value) -> None:
+        is_exported = value.op.role is Role.ESCAPE
+        for alias in self.tensors.aliases_of(value.inputs[0], private.storage_of(value())) if is_exported else [value]:
+            _SHARED_AT.put(alias, value.stack)
+        self.added_to_graph(value.inputs, value.stack)
+
+    def added_to_graph(self, inputs: tuple[Value, ...], stack: Stack) -> None:
+        """NumPy can write to a shared tensor at any time."""
+        for source in inputs:
+            if (shared_at := _SHARED_AT.on(source)) and (tensor := source()) is not None:
+                self._before("numpy", shared_at, tensor, stack, is_hidden=False)
+
+    def _before(
+        self, route: Route, culprit: Write | Update | Stack, tensor: Any, stack: Stack, *, is_hidden: bool
     ) -> None:
-        """Beyond its quota a suspect change is still logged, so that a hazard can lift the quota."""
+        """Beyond its quota a hidden write is still logged: if it hits a saved tensor, the quota is lifted."""
         if private.next_sequence() == self._first_sequence:
             return
-        is_granted = self._quota.grants(place)
-        if not (is_granted or is_suspect) or not private.may_read_values():
+        is_granted = self._quota.grants(stack, self.history.step)
+        if not (is_granted or is_hidden) or not private.may_read_values():
             return
         with private.unobserved():
-            if can_imprint(tensor):
-                imprint = Imprint(tensor) if is_granted and self._bytes < _MOST_BYTES else None
-                change = self._log(route, culprit, private.storage_of(tensor), Region.of(tensor), imprint)
+            if can_sample(tensor):
+                sample = Sample(tensor) if is_granted and self._bytes < _MOST_BYTES else None
+                change = self._log(route, culprit, private.storage_of(tensor), Region.of(tensor), sample)
                 change.moved = Handle(tensor) if route == "replacement" else None
 
-    def shared(self, tensor: Any, shared_at: Stack, used_at: Stack) -> None:
-        """NumPy can write to this tensor from now on."""
-        self.before("numpy", shared_at, tensor, used_at, is_suspect=False)
-
     def _log(
-        self, route: Route, culprit: Write | Update | Stack, storage: int, region: Region | None, imprint: Any
+        self, route: Route, culprit: Write | Update | Stack, storage: int, region: Region | None, sample: Any
     ) -> Change:
-        history = self._history
-        change = Change(route, culprit, storage, region, imprint, private.next_sequence(), history.tick(), history.step)
+        history = self.history
+        change = Change(route, culprit, storage, region, sample, private.next_sequence(), history.tick(), history.step)
         self._changes.append(change)
-        self._bytes += imprint.size if imprint else 0
+        self._bytes += size_of(sample.values) if sample else 0
         if len(self._changes) > _MOST_CHANGES:
             self._forget_oldest()
         return change
 
     def _forget_oldest(self) -> None:
         change = self._changes.popleft()
-        self._bytes -= change.imprint.size if change.imprint else 0
+        self._bytes -= size_of(change.sample.values) if change.sample else 0
         self._horizon = change.clock, change.sequence
 
-    def forget(self, steps_kept: int = STEPS_KEPT) -> None:
-        """Call this between steps."""
-        changes, step = self._changes, self._history.step
-        while changes and changes[0].step < step - (steps_kept if self._bytes < _MOST_BYTES / 2 else 1):
+    def step_ended(self) -> None:
+        changes, step = self._changes, self.history.step
+        while changes and changes[0].step < step - (STEPS_KEPT if self._bytes < _MOST_BYTES / 2 else 1):
             self._forget_oldest()
 
     def catch_up(self) -> None:
-        """Light steps took no imprints, so what they wrote lately cannot be judged by later ones."""
-        history = self._history
+        """Light steps took no samples, so what they wrote lately cannot be judged by later ones."""
+        history = self.history
         self._quota.renew_all()
         for write in list(takewhile(lambda write: write.step >= history.step - 1, reversed(history.writes)))[::-1]:
             change = self._log("write", write, write.storage, None, None)
             change.sequence = write.sequence - 1
         for update in list(takewhile(lambda update: update.step >= history.step - 2, reversed(history.updates)))[::-1]:
-            for parameter in fused_parameters(update.optimizer.live()):
+            for parameter in _fused_parameters(update.optimizer.live()):
                 self._log("optimizer", update, private.storage_of(parameter), None, None).sequence = update.sequence
 
-    def inspect(self, run: "Pass") -> None:
+    def close_pass_starting(self, run: Pass) -> None:
         by_storage: dict[int, list[Change]] = {}
         moves: dict[int, list[Change]] = {}
         newest = 0
@@ -173,10 +193,10 @@ class Overwrites:
                 changes = [change for change in changes if move is None or change.clock <= move.clock]
                 if changes:
                     region = move.region if move else None
-                    check = partial(self._after_node, run, found, maker, index, region, changes)
+                    check = partial(self.guard.run, self._compare, run, found, maker, index, region, changes)
                     # A compiled region frees what it saved while it runs.
                     (run.walk.before if name_of(node) == COMPILED else run.walk.after)(node, check)
-        run.endings.append(lambda _: self._probe.observe_all(found))
+        run.endings.append(lambda: self.outlet.emit(*found))
 
     def _since(self, sequence: int, maker: Value | None, changes: list[Change]) -> Iterator[Change]:
         if maker is not None:
@@ -184,12 +204,9 @@ class Overwrites:
         thread = threading.get_ident()
         return (c for c in changes if c.sequence > sequence >= self._horizon[1] and c.thread == thread)
 
-    def _after_node(self, *args: Any) -> None:
-        self._probe.guarded(self._compare, *args)
-
     def _compare(
         self,
-        run: "Pass",
+        run: Pass,
         found: list[ChangedSave],
         maker: Value | None,
         index: int,
@@ -205,16 +222,16 @@ class Overwrites:
         name, tensor = saved[index]
         edges = edges_reading(node, name, outgoing)
         with private.unobserved():
-            change = self._first_proof(tensor, region, changes) if edges and can_imprint(tensor) else None
+            change = self._first_proof(tensor, region, changes) if edges and can_sample(tensor) else None
         if change is None or len(found) == _MOST_COMPARED:
             return
-        tensors = self._probe.tensors
+        tensors = self.tensors
         below = run.walk.variables_below(node.next_functions[edge][0] for edge in edges)
         base = private.base_of(tensor)
         owner = tensors.known_leaf(tensor if base is None else base)
-        size, affected = tensor.numel() * tensor.element_size(), [tensors.leaf_of(leaf) for leaf in below]
+        size, affected = size_of(tensor), tuple(map(tensors.leaf_of, below))
         facts = name, describe(tensor), size, change.route, change.culprit, owner, affected, tensors.known(tensor)
-        maker = maker or self._history.inferred.get(private.sequence_of(node))
+        maker = maker or self.history.inferred.get(private.sequence_of(node))
         found.append(ChangedSave(run.backward, node.name(), maker, *facts))
 
     def _first_proof(self, tensor: Any, region: Region | None, changes: list[Change]) -> Change | None:
@@ -224,14 +241,14 @@ class Overwrites:
         for change in changes:
             if change.region is not None and not change.region.may_overlap(region):
                 continue
-            if change.imprint is None and change.place:
-                self._quota.lift(change.place)
-                self._awaited.setdefault(change.place, self._history.step + _PATIENCE)
-            elif change.place in self._awaited:
-                self._awaited[change.place] = 0
+            if change.sample is None and change.stack:
+                self._quota.unlimited.add(change.stack)
+                self._awaited.setdefault(change.stack, self.history.step + _PATIENCE)
+            elif change.stack in self._awaited:
+                self._awaited[change.stack] = 0
             if change.region is None or len(masked) == _MOST_COMPARED:
                 return None
-            if change.imprint is not None and change.imprint.differs(tensor, region, masked):
+            if change.sample is not None and change.sample.differs(tensor, region, masked):
                 return self._to_blame(change, changes)
             if region.is_within(change.region):
                 return None
@@ -242,9 +259,12 @@ class Overwrites:
         """The last change that still found forward's values: those before it did no harm."""
         blamed = first
         for change in changes[changes.index(first) + 1 :][:_MOST_COMPARED]:
-            old, new = first.imprint, change.imprint
+            old, new = first.sample, change.sample
             if old is not None and new is not None and old.region == new.region:
-                if not torch.equal(old.values, new.values):
+                if not old.equals(new):
                     break
                 blamed = change
         return blamed
+
+
+SENSOR = Overwrites

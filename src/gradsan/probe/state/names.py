@@ -16,6 +16,7 @@ import torch
 
 from gradsan.history.values import Handle, Leaf, Value
 from gradsan.probe import private
+from gradsan.probe.private import BUFFERS, MODULES, PARAMETERS
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import PLAIN, Tensors
 from gradsan.source.syntax import frames_of
@@ -66,11 +67,11 @@ class Names:
         variables = self._variables()
         return {leaf: name for leaf, t in tensors.items() if (name := self._scanned(t) or variables.get(id(t)))}
 
-    def leaf_in(self, storage: int, leaves: list[Leaf]) -> Leaf | None:
+    @staticmethod
+    def leaf_in(storage: int, leaves: list[Leaf]) -> Leaf | None:
         """The leaf whose memory this is."""
-        return next(
-            (leaf for leaf in leaves if (t := leaf.tensor()) is not None and private.storage_of(t) == storage), None
-        )
+        owners = (leaf for leaf in leaves if (t := leaf.tensor()) is not None and private.storage_of(t) == storage)
+        return next(owners, None)
 
     def _path(self, thing: Any) -> str | None:
         if thing is None:
@@ -86,25 +87,25 @@ class Names:
 
     def _scan(self) -> None:
         kinds = set(_subclasses(torch.nn.Module))
-        modules = [thing for thing in _instances(kinds) if "_parameters" in vars(thing) and "_modules" in vars(thing)]
-        children = {id(child) for module in modules for child in _members(module, "_modules").values()}
+        modules = [thing for thing in _instances(kinds) if vars(thing).keys() >= {PARAMETERS, MODULES}]
+        children = {id(child) for module in modules for child in _members(module, MODULES).values()}
         children |= {id(child) for module in modules for _, child in _unregistered(module, kinds)}
         variables = self._variables()
         # A loop variable may hold any layer, so only the outermost modules go by their variables.
         roots = [module for module in modules if id(module) not in children]
-        named = [m for m in modules if id(m) in variables and id(m) in children and _members(m, "_modules")]
+        named = [m for m in modules if id(m) in variables and id(m) in children and _members(m, MODULES)]
         pending = [(module, variables[id(module)]) for module in roots if id(module) in variables]
         pending += [(module, variables[id(module)]) for module in named]
-        pending += [(module, self._birth_name(module, kinds)) for module in roots if id(module) not in variables]
+        pending += [(module, self._assigned_name(module, kinds)) for module in roots if id(module) not in variables]
         self._paths = {}
         for thing, path in pending:
             if id(thing) not in self._paths:
                 self._paths[id(thing)] = Handle(thing), path
-                members = {**_members(thing, "_parameters"), **_members(thing, "_modules")}
+                members = {**_members(thing, PARAMETERS), **_members(thing, MODULES)}
                 pending += [(member, f"{path}.{name}") for name, member in members.items() if member is not None]
                 pending += [(member, f"{path}.{name}") for name, member in _unregistered(thing, kinds)]
 
-    def _birth_name(self, module: Any, kinds: set[type]) -> str:
+    def _assigned_name(self, module: Any, kinds: set[type]) -> str:
         """What the module was assigned to when it was built, or else its class."""
         builders = {f"{kind.__name__}.__init__" for kind in kinds}
         leaves = filter(None, map(self._tensors.known_leaf, torch.nn.Module.parameters(module)))
@@ -185,8 +186,8 @@ class Names:
         if issubclass(kind, dict):
             return [(None, part) for part in list(dict.values(thing))[-_LARGEST_CONTAINER:]]
         if issubclass(kind, torch.nn.Module):
-            plain = {name: part for name, part in vars(thing).items() if name not in {"_buffers", "_modules"}}
-            return list({**plain, **_members(thing, "_buffers"), **_members(thing, "_modules")}.items())
+            plain = {name: part for name, part in vars(thing).items() if name not in {BUFFERS, MODULES}}
+            return list({**plain, **_members(thing, BUFFERS), **_members(thing, MODULES)}.items())
         return list(vars(thing).items()) if self._is_users_class(kind) else []
 
 

@@ -134,6 +134,13 @@ class Stacks:
         ]
         return _best_of([*reversed(entries), *map(self.entry, _outwards(frame))])
 
+    def call_from(self, frame: FrameType | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call as if from that frame's line, so that PyTorch's warnings keep their place."""
+        if frame is None:
+            return function(*args, **kwargs)
+        entry = self.entry(frame)
+        return (entry.relay or self.relay_for(entry, frame))(function, args, kwargs)
+
     def relay_for(self, entry: StackEntry, frame: FrameType) -> Callable[..., Any]:
         code = _relay.__code__.replace(
             co_filename=entry.code.co_filename, co_firstlineno=entry.line, co_name=RELAY_NAME

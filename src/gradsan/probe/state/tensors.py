@@ -15,6 +15,7 @@ Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
 # Reading an attribute of any other type may run the program's code.
 PLAIN = frozenset({Tensor, Parameter})
+DETACHERS = frozenset({"detach", "data"})
 _LONGEST_LIST_OF_NUMBERS = 64
 
 
@@ -27,9 +28,10 @@ def tensors_in(things: Iterable[Any], depth: int = 3) -> Iterator[Any]:
             yield from () if is_data else tensors_in(thing, depth - 1)
 
 
-def requires_grad(tensor: Any) -> bool:
-    with private.without_overrides():
-        return bool(tensor.requires_grad)
+def autocast_on(device: Any) -> Any:
+    """The dtype that autocast is set to for this device. None if it is off."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def is_readable(tensor: Any) -> bool:
@@ -48,6 +50,20 @@ def values_of(leaf: Leaf) -> Any:
     return tensor.data if tensor is not None and is_readable(tensor) else None
 
 
+def gradient_of(leaf: Leaf) -> Any:
+    return getattr(leaf.tensor(), "grad", None)
+
+
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    """A wrapper may step before it has any."""
+    return getattr(optimizer, "param_groups", [])
+
+
+def size_of(tensor: Any) -> int:
+    """In bytes."""
+    return int(tensor.numel() * tensor.element_size())
+
+
 def describe(tensor: Any) -> str:
     """As in `float32[32, 256]`."""
     kind = str(tensor.dtype).removeprefix("torch.")
@@ -60,10 +76,10 @@ def describe(tensor: Any) -> str:
 class Tensors:
     """Its methods expect torch function overrides to be switched off."""
 
-    def __init__(self, history: History, inherit: Callable[[Value], None]) -> None:
+    def __init__(self, history: History, on_marked: Callable[[Value], None]) -> None:
         self.history = history
         # Called for each new value that has a marked input.
-        self._inherit = inherit
+        self._on_marked = on_marked
 
     def known(self, tensor: Any) -> Value | None:
         value = self.history.values.get(id(tensor))
@@ -92,10 +108,14 @@ class Tensors:
         value.op, value.stack, value.inputs, value.tracked = op, stack, inputs, tracked
         value.clock, value.step = history.tick(), history.step
         value.first = value.last = 0
-        value.grad_off = value.leaf = value.marks = None
+        value.device, value.dtype = tensor.device, tensor.dtype
+        value.autocast = autocast_on(value.device) if private.is_any_autocast_on() else None
+        value.training = value.grad_off = value.leaf = value.marks = None
         for source in inputs:
             if source.marks is not None:
-                self._inherit(value)
+                if op.aliases:
+                    value.share_memory_with(inputs[0])
+                self._on_marked(value)
                 break
         history.page.append(value)
         if len(history.page) > PAGE_SIZE:
@@ -121,6 +141,12 @@ class Tensors:
             self.history.leaves[id(tensor)] = leaf
         return leaf
 
+    def catch_up(self) -> None:
+        """Light steps may have frozen leaves, or thawed them."""
+        for leaf in list(self.history.leaves.values()):
+            if (tensor := leaf.tensor()) is not None and (value := self.known(tensor)) and value.leaf is leaf:
+                value.tracked = tensor.requires_grad
+
     def aliases_of(self, value: Value, storage: int) -> tuple[Value, ...]:
         """A value, then each value that it was derived from without a copy."""
         chain = [value]
@@ -135,6 +161,3 @@ class Tensors:
             value = value.inputs[0]
             chain.append(value)
         return tuple(chain)
-
-
-DETACHERS = frozenset({"detach", "data"})

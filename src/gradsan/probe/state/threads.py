@@ -1,21 +1,59 @@
-"""Knows which thread trains which leaves.
+"""Knows what each thread is doing, and which leaves it trains.
 
 PyTorch lets go of the interpreter's lock while it frees a gradient, with `.grad` still pointing at it. Reading `.grad`
 from another thread at that moment crashes the process, so only a leaf's own thread may read it.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from gradsan.history.values import Leaf
+from gradsan.history.events import Update
+from gradsan.history.stacks import Stack
+from gradsan.history.values import Backward, Leaf
+from gradsan.probe import private
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        # The last bare call that switched grad off.
+        self.grad_off: Stack = ()
+        # The optimizer steps under way, by optimizer, and whether each paused the mode.
+        self.steps: dict[int, tuple[Update, bool]] = {}
+        self.closures = 0
+        # Its Functions and backward passes are gradsan's own, and go unrecorded.
+        self.is_checking = False
 
 
 class Threads:
     def __init__(self) -> None:
+        self.current = _PerThread()
+        # By thread. A nested pass may run on the engine's own thread, so they are not thread-local.
+        self.passes: dict[int, Backward] = {}
         # Sequence numbers cannot be compared across threads, so only the close tier can follow several.
         self.are_several = False
         # It owns the leaves that no thread has claimed.
         self._first = 0
+
+    @property
+    def running_pass(self) -> Backward | None:
+        """The pass that the caller is part of."""
+        if private.current_node() is None:
+            return self.passes.get(threading.get_ident()) if private.NODE_CHECKS in private.missing else None
+        return self.passes.get(threading.get_ident()) or next(iter(self.passes.copy().values()), None)
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether an optimizer is at work in this thread, outside its closure."""
+        return len(self.current.steps) > self.current.closures
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        was_checking, self.current.is_checking = self.current.is_checking, True
+        try:
+            yield
+        finally:
+            self.current.is_checking = was_checking
 
     def note_training(self) -> None:
         """This thread runs a backward pass or an optimizer."""

@@ -1,9 +1,9 @@
 from gradsan.findings.model import Finding, Severity
-from gradsan.history.evidence import Recomputed
+from gradsan.history.evidence import FailedCheckpoint, Recomputed
 from gradsan.history.failures import Failure
 from gradsan.history.stacks import Stack
 from gradsan.history.values import Leaf, Value
-from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.cuts import REENTRANT, cut_words, suggest_joining
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
@@ -18,11 +18,11 @@ SAME_BOTH_TIMES = (
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
-    if failure.checkpoint:
+    for failed in failure.all(FailedCheckpoint)[-1:]:
         story = Story(
-            NAME, "a checkpointed function does something else when it is run again", failure.checkpoint, failure.step
+            NAME, "a checkpointed function does something else when it is run again", failed.stack, failure.step
         )
-        story.then(failure.checkpoint, "this runs it once now, and again during backward")
+        story.then(failed.stack, "this runs it once now, and again during backward")
         story.then(failure.stack, "the second run saves other tensors than the first, so PyTorch raises", failure.step)
         if (shapes := failure.kinds.get(ErrorKind.TWO_SHAPES)) and shapes[0] != shapes[1]:
             story.note(f"one had shape {shapes[0]} at first, and {shapes[1]} the second time")
@@ -50,12 +50,9 @@ def tell_no_input(cut: Value, leaves: list[Leaf], backward: Stack, severity: Sev
     return story.finding
 
 
-class Recomputations(Tracker):
-    events = (Recomputed,)
-
-    def observed(self, event: object) -> None:
-        if not isinstance(event, Recomputed):
-            return
+class Recomputations(Detector):
+    @handles(Recomputed)
+    def recomputed(self, event: Recomputed) -> None:
         message = "a checkpointed function gives other values when it is run again, so its gradients are wrong"
         story = Story(NAME, message, event.checkpoint, event.step)
         story.then(event.checkpoint, "this runs it once now, and again during backward")
@@ -100,5 +97,6 @@ RULE = Rule(
     """,
     errors=(ErrorKind.CHECKPOINT, ErrorKind.CHECKPOINT_WITHOUT_OUTPUT),
     explain=explain,
-    tracker=Recomputations,
+    detector=Recomputations,
+    sensors=("checkpoints",),
 )

@@ -1,6 +1,8 @@
 from collections import Counter
+from collections.abc import Sequence
 
 from gradsan.findings.model import Finding
+from gradsan.history.evidence import Replicated
 from gradsan.history.failures import Failure
 from gradsan.history.tracing import ancestors, leaves_behind
 from gradsan.history.values import Leaf
@@ -14,16 +16,17 @@ NAME = "ddp-mismatch"
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
-    if not failure.replicated:
+    model = next(iter(failure.all(Replicated)), None)
+    if model is None:
         return []
     if ErrorKind.DDP_READY_TWICE in failure.kinds:
         index = failure.kinds.get(ErrorKind.DDP_PARAMETER_INDEX)
-        twice = failure.replicated[int(index[0]) : int(index[0]) + 1] if index else []
+        twice = model.leaves[int(index[0]) : int(index[0]) + 1] if index else []
         return [_tell_twice(failure, twice, context)]
-    return _tell_unused(failure, context)
+    return _tell_unused(failure, model, context)
 
 
-def _tell_twice(failure: Failure, twice: list[Leaf], context: Context) -> Finding:
+def _tell_twice(failure: Failure, twice: Sequence[Leaf], context: Context) -> Finding:
     name = leaves_words(twice, context) or "a parameter"
     message = f"DistributedDataParallel gets the gradient of {name} twice"
     outer = failure.backward and (failure.backward.outer or failure.backward)
@@ -53,7 +56,7 @@ def _tell_twice(failure: Failure, twice: list[Leaf], context: Context) -> Findin
     return story.help("use parameters only inside the wrapped forward pass, and call backward once for each").finding
 
 
-def _tell_unused(failure: Failure, context: Context) -> list[Finding]:
+def _tell_unused(failure: Failure, model: Replicated, context: Context) -> list[Finding]:
     history = context.history
     passes = [backward for backward in history.backwards if backward.accumulates]
     last = next((backward for backward in reversed(passes) if backward.outer is None), None)
@@ -61,10 +64,10 @@ def _tell_unused(failure: Failure, context: Context) -> list[Finding]:
         int(index) for indices in failure.kinds.get(ErrorKind.DDP_UNUSED_INDICES, ()) for index in indices.split()
     ]
     reached = {leaf for backward in passes if last and last in (backward, backward.outer) for leaf in backward.reached}
-    if listed and max(listed) < len(failure.replicated):
-        unused = [failure.replicated[index] for index in listed]
+    if listed and max(listed) < len(model.leaves):
+        unused = [model.leaves[index] for index in listed]
     else:
-        unused = [leaf for leaf in failure.replicated if leaf not in reached]
+        unused = [leaf for leaf in model.leaves if leaf not in reached]
     if not unused:
         return []
     cut = next(
@@ -74,13 +77,13 @@ def _tell_unused(failure: Failure, context: Context) -> list[Finding]:
     use = next(
         (c for c in history.calls() if c.clock > since and c.tracked and any(i.leaf in unused for i in c.inputs)), None
     )
-    born = unused[0].born[:1] != failure.replicated_at[:1] and unused[0].born
-    cause = cut.stack if cut else use.stack if use else born or failure.replicated_at
+    born = unused[0].born[:1] != model.stack[:1] and unused[0].born
+    cause = cut.stack if cut else use.stack if use else born or model.stack
     message = f"DistributedDataParallel waits for a gradient that never comes, for {leaves_words(unused, context)}"
     story = Story(NAME, message, cause, failure.step)
     if not (cut or use):
         story.then(cause, "this is built, and not used in that step")
-    story.then(failure.replicated_at, "this expects a gradient for every parameter in every step")
+    story.then(model.stack, "this expects a gradient for every parameter in every step")
     if cut is not None:
         tell_cut(story, cut)
         suggest_joining(story, cut)
@@ -89,7 +92,7 @@ def _tell_unused(failure: Failure, context: Context) -> list[Finding]:
     story.then(last.stack if last else (), "this backward does not reach them", last.step if last else None)
     story.then(failure.stack, "the next forward pass raises", failure.step)
     search = "if they are unused in some steps, let DDP look for that, at the cost of a graph walk a step"
-    story.help(search, "set-keyword", failure.replicated_at, name="find_unused_parameters", value="True")
+    story.help(search, "set-keyword", model.stack, name="find_unused_parameters", value="True")
     return [story.help("if they are never used, freeze or remove them before wrapping the model").finding]
 
 
@@ -122,4 +125,6 @@ RULE = Rule(
     cannot_see="Ranks that hang because they took different branches.",
     errors=(ErrorKind.DDP_UNFINISHED, ErrorKind.DDP_READY_TWICE),
     explain=explain,
+    sensors=("ddp",),
+    supersedes=("gradient-cut",),
 )

@@ -25,7 +25,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         function = next((n.function for n in failure.graph if n.function and n.function.name == named[0]), None)
         return [_tell_returned(failure, function)] if function else []
     if failure.function is None and ErrorKind.FUNCTION_RETURNED_NO_TENSOR in failure.kinds:
-        return [_tell_returned(failure, function) for function in failure.recent_functions[:1]]
+        return [_tell_returned(failure, function) for function in failure.all(Function)[:1]]
     function = failure.function
     if function is None:
         return []
@@ -137,7 +137,7 @@ def _tell_backward(failure: Failure, function: Function) -> Finding:
 
 def _tell_once(failure: Failure) -> list[Finding]:
     functions = {node.function.name: node.function for node in failure.graph if node.function}
-    for function in [*functions.values(), *failure.recent_functions]:
+    for function in [*functions.values(), *failure.all(Function)]:
         definition = definition_of(function.backward) if function.backward else None
         decorators = getattr(definition and definition.node, "decorator_list", ())
         marker = next((node for node in decorators if called_name(node) == "once_differentiable"), None)

@@ -1,9 +1,8 @@
 from gradsan.findings.model import Finding
-from gradsan.history.events import Backward
 from gradsan.history.failures import Failure, Node
-from gradsan.history.tracing import ancestors
-from gradsan.history.values import Value
-from gradsan.rules.base import Context, Rule
+from gradsan.history.tracing import ancestors, breadth_first
+from gradsan.history.values import Backward, Value
+from gradsan.rules.base import Context, RepairCheck, Rule
 from gradsan.rules.shared.carrying import Carried, find_carried, suggest_detaching, suggest_recomputing
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import Story
@@ -47,12 +46,7 @@ def _freeing_pass(failing: Backward, node: Node, maker: Value | None, context: C
 
 
 def _below(node: Node) -> list[Node]:
-    found, seen = [node], {node}
-    for parent in found:
-        fresh = [child for child in dict.fromkeys(parent.children) if child not in seen]
-        seen.update(fresh)
-        found += fresh
-    return found
+    return breadth_first([node], lambda parent: parent.children)
 
 
 def _ties(
@@ -212,5 +206,7 @@ RULE = Rule(
     cannot_see="Python assignments. The statement that keeps a tensor is read from the source.",
     errors=(ErrorKind.GRAPH_FREED,),
     explain=explain,
+    supersedes=("stale-value", "graph-leak"),
+    repair_check=RepairCheck.NEW_LOSS,
     recipe="`gradsan.recipes.RunningBatchNorm` carries statistics from step to step without their graph.",
 )

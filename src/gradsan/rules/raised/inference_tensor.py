@@ -14,7 +14,7 @@ _USES = {ErrorKind.INFERENCE_SAVED: "saved for backward", ErrorKind.INFERENCE_FL
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
-    made = [unaliased(operand.value) for operand in failure.operands if operand.is_inference]
+    made = [unaliased(operand.value) for operand in failure.operands if operand.kind == "inference tensor"]
     if not made:
         return []
     value = made[0]

@@ -59,7 +59,7 @@ def _tell_cut(failure: Failure, cut: Value, leaves: list[Leaf], context: Context
 
 def _tell_frozen(failure: Failure, frozen: list[Leaf], context: Context) -> Finding:
     meant = [leaf for leaf in frozen if leaf.optimizers] or frozen
-    latest = max(meant, key=lambda leaf: leaf.frozen_clock)
+    latest = max(meant, key=lambda leaf: leaf.frozen_by.clock if leaf.frozen_by else 0)
     cause = innermost(latest.frozen_at or latest.born or failure.stack)
     story = Story(NAME, "the loss has no graph, because every parameter behind it is frozen", cause, failure.step)
     together = [leaf for leaf in meant if leaf.frozen_at[:1] == latest.frozen_at[:1]]
@@ -116,4 +116,5 @@ RULE = Rule(
     cannot_see="What Python and NumPy do with plain numbers. That part of the path is read from the source.",
     errors=(ErrorKind.NO_GRAPH,),
     explain=explain,
+    supersedes=("gradient-cut",),
 )

@@ -24,7 +24,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     kind = next(kind for kind in _REFUSALS if kind in failure.kinds)
     consequence, raising = _REFUSALS[kind]
     findings: dict[object, Finding] = {}
-    for value in (operand.value for operand in failure.operands if operand.is_leaf is not True):
+    for value in (operand.value for operand in failure.operands if operand.kind in {"non-leaf", "invalid view"}):
         carried = find_carried(None, value, None, failure.stack, context) if kind is ErrorKind.NON_LEAF_COPIED else None
         carried = carried if carried and carried.keeper.is_store and value.op is not UNSEEN else None
         cause = carried.keeper.syntax if carried else innermost(value.stack)

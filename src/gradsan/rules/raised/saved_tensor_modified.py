@@ -7,7 +7,7 @@ from gradsan.history.failures import Failure, Node, Overwritten
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Value
-from gradsan.rules.base import Context, Rule
+from gradsan.rules.base import Context, RepairCheck, Rule
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import KEEP_VALUES, Story
 from gradsan.rules.shared.words import leaf_words, node_words, op_words, quoted
@@ -28,7 +28,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     for write in context.history.writes:
         if write.bumped_version:
             writes.setdefault(write.storage, []).append(write)
-    victims = [(node, saved) for node in failure.graph if node.runs for saved in node.overwritten]
+    victims = [(saved.node, saved) for saved in failure.all(Overwritten) if saved.node]
     findings: dict[object, Finding] = {}
     unseen = []
     for node, saved in sorted(victims, key=lambda victim: victim[0].sequence):
@@ -236,4 +236,5 @@ RULE = Rule(
     cannot_see="Writes inside compiled code, TorchScript and C++ extensions. The saving line is then named instead.",
     errors=(ErrorKind.SAVED_TENSOR_MODIFIED,),
     explain=explain,
+    repair_check=RepairCheck.SAME_AS_REFERENCE,
 )

@@ -1,5 +1,5 @@
 from gradsan.findings.model import Finding
-from gradsan.history.failures import Failure
+from gradsan.history.failures import Failure, Unreached
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Value
 from gradsan.rules.base import Context, Rule
@@ -18,8 +18,8 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     if failure.backward is None:
         return []
     findings: dict[object, Finding] = {}
-    for value in failure.unreached[:_MOST_INPUTS]:
-        finding = _tell(failure, value, context)
+    for unreached in failure.all(Unreached)[:_MOST_INPUTS]:
+        finding = _tell(failure, unreached.value, context)
         findings.setdefault((finding.cause.file, finding.cause.line), finding)
     return list(findings.values())
 

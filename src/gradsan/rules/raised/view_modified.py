@@ -19,7 +19,7 @@ _VIEWS = {
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
-    broken = next((operand for operand in failure.operands if operand.is_leaf is None), None)
+    broken = next((operand for operand in failure.operands if operand.kind == "invalid view"), None)
     is_late = ErrorKind.VIEW_BASE_WRITTEN in failure.kinds
     write, view = refused_write(failure, context), None
     if is_late:

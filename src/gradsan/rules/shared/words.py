@@ -37,10 +37,6 @@ def node_words(name: str) -> str:
     return f"`{re.sub(r'(?<=[a-z0-9])(?=[A-Z])', '_', bare).lower()}`"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
 def value_name(value: Value, context: Context) -> str | None:
     """The variable that a value was assigned to, or its parameter's path."""
     if value.leaf is not None and (name := context.names.of_leaf(value.leaf)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gradsan.history.events import Write
 from gradsan.history.failures import Failure
-from gradsan.history.values import Value
+from gradsan.history.values import RETURNED_BY, Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.story import KEEP_VALUES, Story
 from gradsan.rules.shared.words import library_words, op_words, quoted, value_name, written_name
@@ -43,8 +43,8 @@ class Writing:
                 name = quoted(syntax.assigned_name(), "the result")
                 shares = f"{name} shares its memory: {op_words(value.op.name)} makes no copy"
                 events.append((syntax, shares, value))
-            if value.marks and value.marks.returned_by:
-                op, stack = value.marks.returned_by
+            if returned_by := RETURNED_BY.on(value):
+                op, stack = returned_by
                 syntax = innermost(stack)
                 if self.name and syntax.assigned_name() == self.name:
                     events.append(

@@ -1,13 +1,13 @@
 import ast
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsan.findings.model import Finding, Severity
-from gradsan.history.events import Applied, Backward
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors, depth_first
-from gradsan.history.values import Leaf, Optimizer, Value
-from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Value
+from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.raised import checkpoint_mismatch
 from gradsan.rules.shared.cuts import REENTRANT, cut_words, escapes_into, suggest_joining, switch_of, tell_cut
 from gradsan.rules.shared.graphs import around_cut
@@ -15,71 +15,58 @@ from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
 from gradsan.rules.silent import gradient_cut_notes
 from gradsan.rules.silent.gradient_cut_terms import DeadTerm, dead_terms
+from gradsan.rules.suspects import Checksums, Suspect, Suspects
 from gradsan.source.syntax import Syntax, innermost
 from gradsan.torchfacts.operators import COMPARISONS, DETACHING, Role
 
 NAME = gradient_cut_notes.NAME
-_PATIENCE, _AT_EXIT = 5, 3
+_AT_EXIT = 3
 # Tracing a loss takes about as long as computing it, so after its first passes only some are traced.
 _FIRST_PASSES, _REST = 6, 50
-_FINGERPRINTS = 4
 
 
-@dataclass
-class _Suspect:
-    """A cut, and the evidence against it so far."""
+@dataclass(eq=False)
+class _Cut(Suspect):
+    """The evidence is the number of steps in which it starved parameters, or of passes in which it killed a term."""
 
+    patience, patience_at_exit = 5, _AT_EXIT
     cut: Value
     cause: Syntax
     backward: Backward
     # The parameters behind it that have never had a gradient, or only zeros.
-    starved: dict[Leaf, None] = field(default_factory=dict)
-    fingerprints: dict[Leaf, float | None] = field(default_factory=dict)
+    starved: list[Leaf] = field(default_factory=list)
+    checksums: Checksums = field(default_factory=Checksums)
     starved_steps: set[int] = field(default_factory=set)
     term: DeadTerm | None = None
     dead_passes: int = 0
-    is_judged: bool = False
-    finding: Finding | None = None
 
 
-class GradientCut(Tracker):
-    events = (Applied,)
-
+class GradientCut(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._passes: Counter[Stack] = Counter()
-        # For each place that calls backward: the clock of its last pass, and the step of the last one traced.
+        # For each call of backward: the clock of its last pass, and the step of the last one traced.
         self._previous: dict[Stack, int] = {}
         self._traced: dict[Stack, int] = {}
         self._previous_pass = 0
-        self._suspects: dict[tuple[str, int], _Suspect] = {}
+        self._suspects = Suspects[_Cut](self, self._judge)
         self._optimizer_steps: Counter[Optimizer] = Counter()
         self._notes: dict[int, Finding] = {}
-
-    @property
-    def is_suspicious(self) -> bool:
-        step = self.context.history.step
-        return any(not each.is_judged and each.backward.step >= step - 2 for each in self._suspects.values())
 
     def resumed(self) -> None:
         self._passes = Counter(dict.fromkeys(self._passes, 2))
 
+    @handles(Backward)
     def backward_ended(self, backward: Backward) -> None:
         if not backward.accumulates:
             return
-        place = backward.stack
-        self._passes[place] += 1
-        is_due = self._passes[place] <= _FIRST_PASSES or backward.step >= self._traced[place] + _REST
-        if is_due or (
-            self._suspects
-            and any(
-                s.term and not s.is_judged and s.backward.clock == self._previous[place]
-                for s in self._suspects.values()
-            )
-        ):
-            self._traced[place] = backward.step
-            self._trace(backward, self._previous.get(place))
-        self._previous[place] = self._previous_pass = backward.clock
+        stack, previous = backward.stack, self._previous.get(backward.stack)
+        self._passes[stack] += 1
+        is_due = self._passes[stack] <= _FIRST_PASSES or backward.step >= self._traced[stack] + _REST
+        if is_due or any(s.term and not s.is_judged and s.backward.clock == previous for s in self._suspects.values()):
+            self._traced[stack] = backward.step
+            self._trace(backward, previous)
+        self._previous[stack] = self._previous_pass = backward.clock
 
     def _trace(self, backward: Backward, previous: int | None) -> None:
         history = self.context.history
@@ -89,83 +76,72 @@ class GradientCut(Tracker):
         # With `inputs=`, a pass may leave out parameters that its graph does reach.
         fed = {value.leaf for value in ancestors(backward.roots, across_cuts=False)} if cuts else set()
         for cut, leaves in cuts.items():
-            starved = [
-                leaf for leaf in leaves if leaf.optimizers and leaf not in fed and (cut.op.flat or not leaf.fed_clock)
-            ]
-            suspect = self._suspect(cut, backward) if starved else None
-            for leaf in starved if suspect and not suspect.is_judged else ():
-                assert suspect is not None
-                if leaf not in suspect.starved and not any(leaf in other.starved for other in self._suspects.values()):
-                    suspect.starved[leaf] = None
-                    if len(suspect.fingerprints) < _FINGERPRINTS and not cut.op.flat:
-                        suspect.fingerprints[leaf] = self.context.live.fingerprint(leaf)
+            starved = [x for x in leaves if x.optimizers and x not in fed and (cut.op.flat or not x.fed_clock)]
+            if starved and not (suspect := self._suspect(cut, backward)).is_judged:
+                taken = {leaf for other in self._suspects.values() for leaf in other.starved}
+                starved = [leaf for leaf in dict.fromkeys(starved) if leaf not in taken]
+                suspect.starved += starved
+                suspect.checksums.add([] if cut.op.flat else starved, self.context.live)
         for term in {_cause(t.cut).place: t for t in dead_terms(backward, self._previous_pass, history)}.values():
             suspect = self._suspect(term.cut, backward)
             suspect.term, suspect.dead_passes = term, suspect.dead_passes + 1
-            if suspect.dead_passes >= _PATIENCE:
-                self._judge(suspect)
+            self._review(suspect)
         if self._passes[backward.stack] == 2:
             if note := gradient_cut_notes.partial_cut(cuts, backward):
                 self._notes.setdefault(*note)
             if ignored := gradient_cut_notes.batch_ignored(backward, behind):
                 self._notes.setdefault(0, ignored)
 
-    def _suspect(self, cut: Value, backward: Backward) -> _Suspect:
+    def _suspect(self, cut: Value, backward: Backward) -> _Cut:
         cause = _cause(cut)
-        suspect = self._suspects.setdefault((cause.place.file, cause.place.line), _Suspect(cut, cause, backward))
-        suspect.backward = backward
+        suspect = self._suspects.setdefault((cause.place.file, cause.place.line), _Cut(cut, cause, backward))
+        suspect.backward, suspect.seen_step = backward, backward.step
         return suspect
 
-    def observed(self, event: object) -> None:
-        if not isinstance(event, Applied) or not isinstance(event.by, Optimizer):
+    def _review(self, suspect: _Cut) -> None:
+        suspect.evidence = max(len(suspect.starved_steps), suspect.dead_passes)
+        self._suspects.review(suspect)
+
+    @handles(Applied)
+    def applied(self, event: Applied) -> None:
+        if not isinstance(event.by, Optimizer):
             return
         if len(self._optimizer_steps) < 64:
             self._optimizer_steps[event.by] += 1
         for suspect in self._suspects.values():
-            if not any(event.by in leaf.optimizers for leaf in suspect.starved):
+            is_settled = suspect.is_judged and suspect.cut.op.flat
+            if is_settled or not any(event.by in leaf.optimizers for leaf in suspect.starved):
                 continue
-            if suspect.is_judged and suspect.cut.op.flat:
-                continue
-            suspect.starved = {leaf: None for leaf in suspect.starved if self._is_starved(leaf, suspect.cut)}
-            if not suspect.starved and suspect.finding is not None and suspect.term is None:
-                self.context.withdraw(suspect.finding)
-                suspect.finding = None
+            suspect.starved = self._still_starved(suspect)
+            if not suspect.starved and suspect.term is None:
+                self._suspects.withdraw(suspect)
             elif suspect.starved and not suspect.is_judged:
                 suspect.starved_steps.add(event.step)
-                if len(suspect.starved_steps) >= _PATIENCE:
-                    self._judge(suspect)
+                self._review(suspect)
 
-    def _is_starved(self, leaf: Leaf, cut: Value) -> bool:
+    def _still_starved(self, suspect: _Cut) -> list[Leaf]:
         live = self.context.live
-        if cut.op.flat:
-            return live.is_trainable(leaf) and not live.gradient_size(leaf)
-        return not (leaf.fed_clock or leaf.applied or leaf.written_clock) and live.is_trainable(leaf)
+        leaves = list(filter(live.is_trainable, suspect.starved))
+        if suspect.cut.op.flat:
+            return [leaf for leaf, size in zip(leaves, live.gradient_sizes(leaves), strict=True) if not size]
+        return list(filter(_is_untouched, leaves))
 
-    def _judge(self, suspect: _Suspect) -> None:
-        if suspect.is_judged:
-            return
-        suspect.is_judged = True
-        live = self.context.live
-        if any(before is None or before != live.fingerprint(leaf) for leaf, before in suspect.fingerprints.items()):
-            suspect.starved = {}
+    def _judge(self, suspect: _Cut) -> Finding | None:
+        if suspect.checksums.may_have_changed(self.context.live):
+            suspect.starved = []
         if suspect.term is not None and suspect.dead_passes >= _AT_EXIT:
-            suspect.finding = _tell_term(suspect, suspect.term, self.context)
+            cut, finding = suspect.term.cut, _tell_term(suspect, suspect.term, self.context)
         elif suspect.starved:
-            suspect.term, suspect.finding = None, _tell_starved(suspect, self.context)
-        if suspect.finding is not None:
-            cut = suspect.term.cut if suspect.term else suspect.cut
-            suspect.finding.graph = around_cut(suspect.backward.roots, cut, self.context)
-            self.context.report(suspect.finding)
-
-    def finish(self) -> None:
-        for suspect in self._suspects.values():
-            if max(len(suspect.starved_steps), suspect.dead_passes) >= _AT_EXIT:
-                self._judge(suspect)
+            suspect.term, cut, finding = None, suspect.cut, _tell_starved(suspect, self.context)
+        else:
+            return None
+        finding.graph = around_cut(suspect.backward.roots, cut, self.context)
+        return finding
 
     def remark(self) -> None:
         explained = {leaf for suspect in self._suspects.values() for leaf in suspect.starved}
         held = (leaf for each, steps in self._optimizer_steps.items() if steps >= _AT_EXIT for leaf in each.leaves)
-        idle = [leaf for leaf in dict.fromkeys(held) if not (leaf.fed_clock or leaf.applied or leaf.written_clock)]
+        idle = list(filter(_is_untouched, dict.fromkeys(held)))
         idle = [leaf for leaf in idle if leaf not in explained and self.context.live.is_trainable(leaf)]
         if idle and self._passes:
             self._notes[-1] = gradient_cut_notes.idle(idle, self.context.history.calls(), self.context)
@@ -173,7 +149,11 @@ class GradientCut(Tracker):
             self.context.report(self._notes[min(self._notes)])
 
 
-def _behind(roots: tuple[Value, ...] | list[Value], previous: int | None) -> list[Value]:
+def _is_untouched(leaf: Leaf) -> bool:
+    return not (leaf.fed_clock or leaf.applied or leaf.written_clock)
+
+
+def _behind(roots: Sequence[Value], previous: int | None) -> list[Value]:
     """Like `ancestors`, but not through the making of parameters that were there before this round."""
 
     def is_followed(value: Value) -> bool:
@@ -213,7 +193,7 @@ def _cause(cut: Value) -> Syntax:
     return switch[1] if isinstance(switch[0].statement, ast.With) else switch[0]
 
 
-def _tell_starved(suspect: _Suspect, context: Context) -> Finding:
+def _tell_starved(suspect: _Cut, context: Context) -> Finding:
     cut, leaves, backward = suspect.cut, list(suspect.starved), suspect.backward
     if cut.op.name == REENTRANT:
         return checkpoint_mismatch.tell_no_input(cut, leaves, backward.stack, "warning", context)
@@ -232,7 +212,7 @@ def _tell_starved(suspect: _Suspect, context: Context) -> Finding:
     return story.help(f"if {they_are} meant to stay as {they_are}, call `requires_grad_(False)` on {them}").finding
 
 
-def _tell_term(suspect: _Suspect, dead: DeadTerm, context: Context) -> Finding:
+def _tell_term(suspect: _Cut, dead: DeadTerm, context: Context) -> Finding:
     cut, is_whole = dead.cut, dead.added is None
     reason = "grad is switched off" if switch_of(cut) else cut_words(cut)
     what = "the loss trains nothing" if is_whole else "a term of the loss changes no gradient"
@@ -282,6 +262,9 @@ RULE = Rule(
         does not depend on the batch.
     """,
     cannot_see="Cuts inside compiled code. A cut that appears after its parameters have had gradients.",
-    tracker=GradientCut,
+    detector=GradientCut,
+    sensors=("gradients", "origins"),
+    also_reports=(checkpoint_mismatch.NAME,),
+    supersedes=("not-optimized",),
     recipe="`gradsan.recipes.search` trains a discrete choice of layers, with gradients that reach it.",
 )

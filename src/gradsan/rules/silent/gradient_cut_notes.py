@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 
 from gradsan.findings.model import Finding
-from gradsan.history.events import Backward
 from gradsan.history.tracing import ancestors, depth_first, unaliased
-from gradsan.history.values import Leaf, Value
+from gradsan.history.values import Backward, Leaf, Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.cuts import COPYING, cut_words, is_sample
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
-from gradsan.torchfacts.operators import ADDING, COMPARISONS, DETACHING, SUBTRACTING, Role
+from gradsan.torchfacts.operators import ADDING, COMPARISONS, DETACHING, SCALING, SUBTRACTING, Role
 
 NAME = "gradient-cut"
 _CONSTANTS = frozenset({"zeros", "ones", "full", "empty", "eye", "tensor", "exponential_"})
@@ -60,7 +59,9 @@ def _is_straight_through(cut: Value, calls: set[Value]) -> bool:
     carriers, origins = {cut}, {value for value in ancestors(cut.inputs) if value.tracked}
     for call in sorted(calls, key=lambda call: call.clock):
         is_sum = call.op.name in ADDING or call.op.name in SUBTRACTING
-        if (is_sum or not call.tracked) and not carriers.isdisjoint(call.inputs):
+        # On the way it may be scaled or clamped, but no layer may take it.
+        passes_on = call.op.name in SCALING or carriers.issuperset(each for each in call.inputs if each.tracked)
+        if (is_sum or passes_on or not call.tracked) and not carriers.isdisjoint(call.inputs):
             if is_sum and not origins.isdisjoint(call.inputs):
                 return True
             carriers.add(call)

@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradsan.history.events import Backward
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors, leaves_behind
-from gradsan.history.values import Leaf, Value
+from gradsan.history.values import Backward, Leaf, Value
 from gradsan.rules.shared.cuts import cuts_before, escapes_into
 from gradsan.source.flow import flows
-from gradsan.torchfacts.operators import ADDING, COMPARISONS, SUBTRACTING
+from gradsan.torchfacts.operators import ADDING, COMPARISONS, SCALING, SUBTRACTING
 
 _JOINING = frozenset({"stack", "cat"})
 _REDUCING = frozenset({"sum", "mean"})
-_SCALING = frozenset({"mul", "mul_", "__imul__", "div", "div_", "__itruediv__"})
 _PASSING = frozenset({"neg", "clone", "float", "double", "to", "squeeze", "unsqueeze", "view", "reshape"})
 _MOST_STEPS = 2000
 
@@ -84,7 +82,7 @@ def _spine(roots: tuple[Value, ...]) -> Iterator[tuple[Value, Value | None]]:
             pending += [(source, value, is_reduced and name not in _JOINING) for source in inputs]
         elif name in SUBTRACTING or name in _REDUCING or name in _PASSING:
             pending += [(source, added, is_reduced or name in _REDUCING) for source in tracked]
-        elif name in _SCALING and len(tracked) == 1 and (tracked[0] is inputs[0] or "mul" in name):
+        elif name in SCALING and len(tracked) == 1 and (tracked[0] is inputs[0] or "mul" in name):
             factors = [source for source in inputs if not source.tracked]
             if not any(source.tracked for source in ancestors(factors)):
                 pending.append((tracked[0], added, is_reduced))

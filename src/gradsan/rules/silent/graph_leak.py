@@ -1,15 +1,18 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter
 
-from gradsan.findings.model import Finding, Severity
+from gradsan.common.units import counted
+from gradsan.findings.model import Finding
 from gradsan.history.events import StepEnded
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors, unaliased
 from gradsan.history.values import Leaf, Value
-from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.carrying import Carried, find_carried, suggest_detaching
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import counted, quoted
+from gradsan.rules.shared.words import quoted
+from gradsan.rules.suspects import RECENT_STEPS, Suspect, Suspects
 from gradsan.source.keepers import find_store
 from gradsan.source.syntax import innermost
 
@@ -23,15 +26,13 @@ _MOST_PILES = 2000
 _MOST_HELD = 512
 
 
-@dataclass
-class _Pile:
-    """The graphs that the results of one call keep alive."""
+@dataclass(eq=False)
+class _Pile(Suspect):
+    """The graphs that the results of one call keep alive. The evidence is the updates in a row in which it grew."""
 
     # One result from each step in which one outlived the step.
     held: list[Value] = field(default_factory=list)
     leaves: list[Leaf] | None = None
-    # The steps in a row in which it grew while its parameters were updated.
-    height: int = 0
     size: int = 0
     clock: int = 0
     is_bounded: bool = False
@@ -39,52 +40,64 @@ class _Pile:
     # Told early, while the history still knows how it began.
     story: Story | None = None
     name: str = ""
-    finding: Finding | None = None
+
+    def is_ripe(self, *, at_exit: bool) -> bool:
+        return self.evidence >= (_NOTED if at_exit else _NEVER_FORGIVEN if self.is_bounded else _ESTABLISHED)
+
+    def needs_close_step(self, step: int) -> bool:
+        """Also once it is reported, to see whether it stops growing."""
+        return 2 <= self.evidence < _MOST_HELD and not self.is_bounded and self.seen_step >= step - RECENT_STEPS
 
 
-class GraphLeak(Tracker):
-    events = (StepEnded,)
-
+class GraphLeak(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._piles: dict[Stack, _Pile] = {}
-
-    @property
-    def is_suspicious(self) -> bool:
-        step = self.context.history.step
-        growing = (pile for pile in self._piles.values() if pile.height >= 2 and pile.held[-1].step >= step - 2)
-        return any(not pile.is_bounded and pile.height < _MOST_HELD for pile in growing)
+        self._piles = Suspects[_Pile](self, self._judge)
+        # The values that outlived their step, and how many steps' graphs each links.
+        self._spans: dict[Value, int] = {}
+        self._sweep_at = 0
 
     def resumed(self) -> None:
         # The piles have grown unseen, so their sizes can no longer be compared.
-        self._piles = {place: pile for place, pile in self._piles.items() if pile.is_bounded}
+        for stack in [stack for stack, pile in self._piles.items() if not pile.is_bounded]:
+            del self._piles[stack]
 
-    def observed(self, event: object) -> None:
-        if not isinstance(event, StepEnded):
-            return
+    @handles(StepEnded)
+    def step_ended(self, event: StepEnded) -> None:
+        is_current = self.context.history.is_current
         alive = {v.stack: v for v in event.calls if v() is not None and v.tracked and v.leaf is None and v.inputs}
-        chains = _chains(event) if self.context.history.carried_step == event.step else {}
-        for stack, value in alive.items():
-            if self.context.history.values.get(id(value())) is not value:
-                continue
-            value.mark().chain = chains.get(value, 0) + 1
-            if stack in self._piles or len(self._piles) < _MOST_PILES:
-                self._grow(self._piles.get(stack) or self._piles.setdefault(stack, _Pile()), value)
+        spans = self._inherited_spans(event.calls)
+        if len(self._spans) > self._sweep_at:
+            self._spans = {value: span for value, span in self._spans.items() if is_current(value)}
+            self._sweep_at = 2 * len(self._spans)
+        for value in filter(is_current, alive.values()):
+            self._spans[value] = spans.get(value, 0) + 1
+            if value.stack in self._piles or len(self._piles) < _MOST_PILES:
+                self._grow(self._piles.get(value.stack) or self._piles.setdefault(value.stack, _Pile()), value)
+
+    def _inherited_spans(self, calls: Sequence[Value]) -> dict[Value, int]:
+        """For each call that builds on earlier steps' graphs, how many steps those span."""
+        spans: dict[Value, int] = {}
+        # Most steps build on none, and this test runs no Python code for each call.
+        if self._spans.keys().isdisjoint(chain.from_iterable(map(attrgetter("inputs"), calls))):
+            return spans
+        for value in calls:
+            for source in value.inputs if value.tracked and value.leaf is None else ():
+                span = self._spans.get(source) or spans.get(source, 0)
+                if span > spans.get(value, 0) and source.tracked:
+                    spans[value] = span
+        return spans
 
     def _grow(self, pile: _Pile, value: Value) -> None:
-        values = self.context.history.values
         # A tensor that was written to since is a later link of a chain, not one more graph.
-        pile.held = [old for old in pile.held[-_MOST_HELD:] if values.get(id(old())) is old]
-        pile.held.append(value)
-        chain = value.mark().chain
-        size = max(len(pile.held), chain)
-        before, pile.size, pile.is_chain = pile.size, size, chain > 1 and chain >= len(pile.held) - 1
-        if size <= before and size < _MOST_HELD:
+        pile.held = [*filter(self.context.history.is_current, pile.held[-_MOST_HELD:]), value]
+        span, before = self._spans[value], pile.size
+        pile.size, pile.is_chain = max(len(pile.held), span), span > 1 and span >= len(pile.held) - 1
+        if pile.size <= before and pile.size < _MOST_HELD:
             self._stopped(pile)
-        elif size >= 2 and self._is_trained(pile, value):
-            pile.height += 1
+        elif pile.size >= 2 and self._is_trained(pile, value):
             self._rose(pile, value)
-        pile.clock = self.context.history.tick()
+        pile.clock, pile.seen_step = self.context.history.tick(), value.step
 
     def _is_trained(self, pile: _Pile, value: Value) -> bool:
         """A graph that grows between updates is an episode or an unrolled loop, which one backward will consume."""
@@ -97,52 +110,31 @@ class GraphLeak(Tracker):
         return any(leaf.applied is not None and leaf.applied.clock > pile.clock for leaf in pile.leaves)
 
     def _stopped(self, pile: _Pile) -> None:
-        if pile.height >= _NEVER_FORGIVEN and pile.size < pile.height:
-            return
-        pile.is_bounded |= pile.height >= _SUSPICIOUS
-        pile.height = 0
-        if pile.finding is not None:
-            self.context.withdraw(pile.finding)
-            pile.finding = None
+        if pile.evidence < _NEVER_FORGIVEN or pile.size >= pile.evidence:
+            pile.is_bounded, pile.evidence = pile.is_bounded or pile.evidence >= _SUSPICIOUS, 0
+            self._piles.withdraw(pile, may_return=True)
 
     def _rose(self, pile: _Pile, value: Value) -> None:
-        if pile.height >= _SUSPICIOUS and pile.story is None and pile.leaves:
+        pile.evidence += 1
+        if pile.evidence >= _SUSPICIOUS and pile.story is None:
             if pile.is_chain or self.context.names.is_held(pile.held[-2]):
                 pile.story, pile.name = _tell(value if pile.is_chain else pile.held[-2], pile.is_chain, self.context)
             else:
                 # Only a graph holds these, so whatever holds that graph is the cause.
-                pile.leaves, pile.height = [], 0
-        if pile.finding is None and pile.height >= (_NEVER_FORGIVEN if pile.is_bounded else _ESTABLISHED):
-            self._report(pile, "warning")
+                pile.leaves, pile.evidence = [], 0
+        self._piles.review(pile)
 
-    def _report(self, pile: _Pile, severity: Severity) -> None:
-        told = [other.held[-1] for other in self._piles.values() if other.finding is not None and other.is_chain]
-        newest = pile.held[-1]
+    def _judge(self, pile: _Pile) -> Finding | None:
+        told = {other.held[-1] for other in self._piles.values() if other.finding is not None and other.is_chain}
         # What is computed from a growing chain grows with it.
-        if pile.story is None or (pile.is_chain and not set(told).isdisjoint(ancestors([newest], across_cuts=False))):
-            return
+        if pile.story is None or (pile.is_chain and not told.isdisjoint(ancestors(pile.held[-1:], across_cuts=False))):
+            return None
         held = f"one graph that spans {pile.size} steps" if pile.is_chain else f"the graphs of {pile.size} steps"
-        pile.finding = finding = pile.story.finding
-        finding.severity, finding.step = severity, newest.step
+        is_sure = pile.evidence >= (_NEVER_FORGIVEN if pile.is_bounded else _AT_EXIT)
+        finding = pile.story.finding
+        finding.severity, finding.step = "warning" if is_sure else "note", pile.held[-1].step
         finding.message = f"{pile.name} keeps {held} alive, and each step adds to it"
-        self.context.report(finding)
-
-    def finish(self) -> None:
-        for pile in self._piles.values():
-            if pile.finding is None and pile.height >= _NOTED:
-                self._report(pile, "warning" if pile.height >= _AT_EXIT and not pile.is_bounded else "note")
-
-
-def _chains(event: StepEnded) -> dict[Value, int]:
-    """For each call of a step that builds on earlier steps' graphs, how many steps those span."""
-    chains: dict[Value, int] = {}
-    for value in event.calls:
-        if value.tracked and value.leaf is None:
-            for source in value.inputs:
-                length = source.marks.chain if source.marks and source.marks.chain else chains.get(source, 0)
-                if length > chains.get(value, 0) and source.tracked:
-                    chains[value] = length
-    return chains
+        return finding
 
 
 def _tell(value: Value, is_chain: bool, context: Context) -> tuple[Story, str]:
@@ -198,6 +190,8 @@ RULE = Rule(
         released before 100 steps, is withdrawn.
     """,
     cannot_see="Graphs of parameters that are not being updated, as in an evaluation loop without `no_grad`.",
-    tracker=GraphLeak,
+    detector=GraphLeak,
+    sensors=("gradients",),
+    supersedes=("stale-value",),
     recipe="`gradsan.recipes.RunningBatchNorm` keeps running moments without their graph.",
 )

@@ -5,7 +5,7 @@ from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave
 from gradsan.history.failures import Overwritten
 from gradsan.history.stacks import Stack
-from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
 from gradsan.rules.raised.saved_tensor_modified import saving_words, suggest_keeping, suggest_reordering
 from gradsan.rules.shared.graphs import around_call
 from gradsan.rules.shared.story import KEEP_VALUES, Story
@@ -19,21 +19,18 @@ NAME = "hidden-write"
 _READS = "backward reads the new values, and PyTorch says nothing"
 
 
-class HiddenWrite(Tracker):
-    events = (ChangedSave,)
-
+class HiddenWrite(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._told: set[Stack] = set()
 
-    def observed(self, event: object) -> None:
-        if not isinstance(event, ChangedSave):
-            return
+    @handles(ChangedSave)
+    def changed(self, event: ChangedSave) -> None:
         culprit = event.culprit
-        place = (culprit if isinstance(culprit, tuple) else culprit.stack)[:1]
-        if place in self._told:
+        written_at = (culprit if isinstance(culprit, tuple) else culprit.stack)[:1]
+        if written_at in self._told:
             return
-        self._told.add(place)
+        self._told.add(written_at)
         if event.route == "ctx":
             story = _tell_attribute(event)
         elif isinstance(culprit, Update):
@@ -166,5 +163,7 @@ RULE = Rule(
         checked in the first 4 steps in which it runs, then in every 100th, and always once it has touched a saved
         tensor.
     """,
-    tracker=HiddenWrite,
+    detector=HiddenWrite,
+    sensors=("gradients", "overwrites", "ctx_attributes"),
+    repair_check=RepairCheck.SAME_AS_REFERENCE,
 )

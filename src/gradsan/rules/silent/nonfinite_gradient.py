@@ -1,5 +1,5 @@
-from gradsan.history.evidence import Culprit, NonFinite, RuinedMeanwhile
-from gradsan.rules.base import Rule, Tracker
+from gradsan.history.evidence import Culprit, NonFinite, NonFiniteWeights
+from gradsan.rules.base import Detector, Rule, handles
 from gradsan.rules.shared.graphs import around_call
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words, node_words, op_words
@@ -37,34 +37,30 @@ def _at(culprit: Culprit) -> str:
     return f" {'for' if values.value[0].isalpha() else 'at'} {values.value}, in {share}"
 
 
-class NonFiniteGradient(Tracker):
-    events = (NonFinite, RuinedMeanwhile)
+class NonFiniteGradient(Detector):
+    @handles(NonFiniteWeights)
+    def found_in_weights(self, event: NonFiniteWeights) -> None:
+        names, steps = leaves_words(event.leaves, self.context), f"{event.first_step} and {event.last_step}"
+        cause = innermost(event.backward.stack).inferred()
+        story = Story(NAME, f"{names} became NaN or Inf between steps {steps}", cause, None, "warning")
+        story.finding.watch_steps = f"{event.first_step}:{event.last_step}"
+        self.context.report(story.then(cause, "probably through a gradient from this pass").finding)
 
-    def observed(self, event: object) -> None:
-        if isinstance(event, NonFinite):
-            self._tell(event)
-        elif isinstance(event, RuinedMeanwhile):
-            names, steps = leaves_words(event.leaves, self.context), f"{event.first_step} and {event.last_step}"
-            cause = innermost(event.backward.stack).inferred()
-            story = Story(NAME, f"{names} became NaN or Inf between steps {steps}", cause, None, "warning")
-            story.then(cause, "probably through a gradient from this pass")
-            story.finding.watch_steps = f"{event.first_step}:{event.last_step}"
-            self.context.report(story.finding)
-
-    def _tell(self, event: NonFinite) -> None:
-        birth, backward = event.birth, event.backward
-        guilty = event.origin if event.origin and event.origin.maker else birth
+    @handles(NonFinite)
+    def traced(self, event: NonFinite) -> None:
+        first, backward = event.first, event.backward
+        guilty = event.origin if event.origin and event.origin.maker else first
         cause = innermost(guilty.maker.stack if guilty.maker else backward.stack)
         cause = cause.inferred() if event.is_inferred or guilty.maker is None else cause
         kind = "not finite" if event.is_inferred else event.kind
-        if guilty is birth:
-            what = f"the derivative of {_operation(birth)} is {kind}{_at(birth)}"
+        if guilty is first:
+            what = f"the derivative of {_operation(first)} is {kind}{_at(first)}"
         else:
             what = f"{_operation(guilty)} is not finite{_at(guilty)}"
         story = Story(NAME, what, cause, backward.step)
         story.then(cause, "it starts here" if guilty.maker else "this backward meets it, in code that was not seen")
-        if guilty is not birth and birth.maker is not None and birth.maker is not guilty.maker:
-            story.then(birth.maker.stack, f"that makes the derivative of {_operation(birth)} {event.kind}")
+        if guilty is not first and first.maker is not None and first.maker is not guilty.maker:
+            story.then(first.maker.stack, f"that makes the derivative of {_operation(first)} {event.kind}")
         story.then(backward.stack if guilty.maker else (), "backward carries it into the gradients")
         applied = event.leaves[0].applied
         if applied is not None and applied.clock > backward.clock:
@@ -106,5 +102,6 @@ RULE = Rule(
         The inside of compiled regions, the input values under checkpointing, and sharded or sparse gradients. Once a
         weight holds NaN, nothing further is reported.
     """,
-    tracker=NonFiniteGradient,
+    detector=NonFiniteGradient,
+    sensors=("gradients", "nonfinite"),
 )

@@ -3,161 +3,152 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
+from gradsan.common.units import counted
 from gradsan.findings.model import Finding, Severity
-from gradsan.history.events import Applied, Backward, Proposal
+from gradsan.history.evidence import Copied, OutOfPlaceUpdate, UpdateUsed
 from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import Leaf, Optimizer
-from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.history.values import Applied, Backward, Leaf, Optimizer
+from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import counted, leaves_words
+from gradsan.rules.shared.words import leaves_words
+from gradsan.rules.suspects import Checksums, Suspect, Suspects
 from gradsan.source.cells import running_cell
 from gradsan.source.containers import plain_container
 from gradsan.source.flow import split_at_common_function
 from gradsan.source.syntax import called_name, innermost
 
 NAME = "not-optimized"
-_PATIENCE, _AT_EXIT = 8, 3
-_FINGERPRINTS = 4
+_AT_EXIT = 3
 _MOST_LEAVES = 4096
 
 
 @dataclass(eq=False)
-class _Group:
-    """The parameters without an optimizer that one line built."""
+class _LeftOut(Suspect):
+    """The parameters without an optimizer that one line built. The evidence is passes between others' updates."""
 
-    place: Stack
+    # The first pass comes before any update.
+    patience, patience_at_exit = 8, _AT_EXIT - 1
+    stack: Stack
     backward: Backward
     leaves: list[Leaf] = field(default_factory=list)
-    fingerprints: dict[Leaf, float | None] = field(default_factory=dict)
-    # The rounds in which they got a gradient and other things were trained; and those in which they were new.
-    rounds: int = 0
-    rebuilds: int = 0
+    checksums: Checksums = field(default_factory=Checksums)
     counted_clock: int = 0
-    # Earlier ones were read or written, as in an inner loop.
+    # How often they were built anew, and whether earlier ones were read or written, as in an inner loop.
+    rebuilds: int = 0
     was_used: bool = False
-    is_judged: bool = False
-    finding: Finding | None = None
 
 
-@dataclass
-class _Dropped:
-    """The updates that one line computed."""
+@dataclass(eq=False)
+class _Dropped(Suspect):
+    """The out-of-place updates that one line computed for one leaf, and that nothing used."""
 
-    latest: Proposal
-    fingerprint: float | None
-    first: Leaf
-    count: int = 0
-    is_judged: bool = False
+    patience = _AT_EXIT
+    latest: OutOfPlaceUpdate
+    checksums: Checksums = field(default_factory=Checksums)
+    was_used: bool = False
 
 
-class NotOptimized(Tracker):
-    events = (Applied, Proposal)
-
+class NotOptimized(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._groups: dict[Stack, _Group] = {}
-        self._known: weakref.WeakKeyDictionary[Leaf, _Group] = weakref.WeakKeyDictionary()
-        self._dropped: dict[Stack, _Dropped] = {}
+        self._groups = Suspects[_LeftOut](self, self._judge)
+        self._dropped = Suspects[_Dropped](self, self._judge_dropped)
+        self._known: weakref.WeakKeyDictionary[Leaf, _LeftOut] = weakref.WeakKeyDictionary()
+        # The last few parameters that each took its values from.
+        self._sources: weakref.WeakKeyDictionary[Leaf, list[weakref.ref[Leaf]]] = weakref.WeakKeyDictionary()
         self._unstepped: Counter[Optimizer] = Counter()
-        self._trained: Applied | None = None
         self._trained_parameters: set[Leaf] = set()
         # The calls that also built an optimized parameter, or that run the model: too wide to be blamed.
-        self._optimized_places: set[Stack] = set()
+        self._too_wide: set[Stack] = set()
 
-    @property
-    def is_suspicious(self) -> bool:
-        step = self.context.history.step
-        return any(not group.is_judged and group.backward.step >= step - 2 for group in self._groups.values())
-
+    @handles(Backward)
     def backward_ended(self, backward: Backward) -> None:
         loose = [leaf for leaf in backward.reached if leaf.is_parameter and leaf.born and not _is_tended(leaf)]
-        waiting = {each for leaf in backward.reached for each in leaf.optimizers if not each.has_stepped}
-        if waiting:
+        if waiting := {each for leaf in backward.reached for each in leaf.optimizers if not each.has_stepped}:
             self._unstepped.update(waiting)
             self._unstepped = Counter({each: n for each, n in self._unstepped.items() if not each.has_stepped})
-        if any(leaf not in self._known for leaf in loose):
-            self._sort(loose, backward)
-        for group in dict.fromkeys(self._known[leaf] for leaf in loose if leaf in self._known):
-            group.backward = backward
-            if self._trained is not None and self._trained.clock > group.counted_clock:
-                group.rounds, group.counted_clock = group.rounds + 1, backward.clock
-                if group.rounds >= _PATIENCE and not group.is_judged:
-                    self._judge(group)
+        if new := [leaf for leaf in loose if leaf not in self._known]:
+            self._sort(new, backward)
+        trained = self.context.history.latest_applied
+        for group in dict.fromkeys(self._known[leaf] for leaf in loose):
+            group.backward, group.seen_step = backward, backward.step
+            if trained is not None and trained.clock > group.counted_clock:
+                group.evidence, group.counted_clock = group.evidence + 1, backward.clock
+                self._groups.review(group)
         self._withdraw_trained()
 
     def _withdraw_trained(self) -> None:
         for group in self._groups.values():
             if group.finding is not None and all(map(_is_tended, group.leaves)):
-                self.context.withdraw(group.finding)
-                group.finding = None
+                self._groups.withdraw(group)
 
-    def _sort(self, loose: list[Leaf], backward: Backward) -> None:
+    def _sort(self, leaves: list[Leaf], backward: Backward) -> None:
         tended = {*self.context.history.held_leaves(), *filter(_is_tended, backward.reached)}
-        self._optimized_places |= {leaf.born[at:] for leaf in tended for at in range(len(leaf.born))}
         running = {backward.stack, *(call.stack for call in ancestors(backward.roots) if call.first < call.last)}
-        self._optimized_places |= {stack[at:] for stack in running for at in range(len(stack))}
-        rebuilt = set()
-        for leaf in loose:
-            if leaf in self._known:
-                continue
-            outwards = [leaf.born[at:] for at in range(len(leaf.born))]
+        self._too_wide |= {s[at:] for s in running | {leaf.born for leaf in tended} for at in range(len(s))}
+        rebuilt, began = set(), _first_use(backward, self.context)
+        for leaf in leaves:
+            outwards = [leaf.born[at:] for at in range(len(leaf.born)) if leaf.born[at:] not in self._too_wide]
             # One that is made during training is blamed on its own line, not on the call of the model.
-            is_new = leaf.born_clock > _first_use(backward, self.context)
-            place = leaf.born if is_new else [leaf.born, *(p for p in outwards if p not in self._optimized_places)][-1]
-            group = self._groups.setdefault(place[:1], _Group(place, backward))
+            is_new = leaf.born_clock > began
+            stack = leaf.born if is_new or not outwards else outwards[-1]
+            group = self._known[leaf] = self._groups.setdefault(stack[:1], _LeftOut(stack, backward))
             if is_new and group.leaves and group not in rebuilt and group.backward is not backward:
                 group.was_used |= any(old.read_clock or _is_tended(old) for old in group.leaves)
-                group.leaves, group.fingerprints, group.rebuilds = [], {}, group.rebuilds + 1
+                group.leaves, group.checksums, group.rebuilds = [], Checksums(), group.rebuilds + 1
             rebuilt.add(group)
-            self._known[leaf] = group
             if len(group.leaves) < _MOST_LEAVES:
                 group.leaves.append(leaf)
-            if len(group.fingerprints) < _FINGERPRINTS and not group.is_judged:
-                group.fingerprints[leaf] = self.context.live.fingerprint(leaf)
+        for group in rebuilt:
+            group.checksums.add([] if group.is_judged else group.leaves[len(group.checksums) :], self.context.live)
 
-    def observed(self, event: object) -> None:
-        if isinstance(event, Applied):
-            self._trained = event
-            if len(self._trained_parameters) < 2:
-                self._trained_parameters.update([leaf for leaf in event.leaves if leaf.is_parameter][:2])
-        elif isinstance(event, Proposal) and not _is_tended(event.leaf):
-            self._proposed(event)
+    @handles(Copied)
+    def copied(self, event: Copied) -> None:
+        self._sources[event.leaf] = [*self._sources.get(event.leaf, [])[-3:], weakref.ref(event.source)]
 
-    def _proposed(self, proposal: Proposal) -> None:
-        place = proposal.value.stack[:1]
-        dropped = self._dropped.get(place)
+    @handles(Applied)
+    def applied(self, event: Applied) -> None:
+        if len(self._trained_parameters) < 2:
+            self._trained_parameters.update([leaf for leaf in event.leaves if leaf.is_parameter][:2])
+
+    @handles(OutOfPlaceUpdate)
+    def computed(self, update: OutOfPlaceUpdate) -> None:
+        dropped = self._dropped.get(update.value.stack[:1])
+        if _is_tended(update.leaf):
+            return
         if dropped is None:
-            self._dropped[place] = _Dropped(proposal, self.context.live.fingerprint(proposal.leaf), proposal.leaf)
-        elif proposal.leaf is dropped.first and proposal.leaf.fed_clock > dropped.latest.value.clock:
-            dropped.is_judged |= dropped.latest.value.mark().is_used
-            dropped.latest, dropped.count = proposal, dropped.count + 1
-            if dropped.count >= _AT_EXIT and not dropped.is_judged:
-                dropped.is_judged = True
-                if dropped.fingerprint == self.context.live.fingerprint(dropped.first):
-                    self.context.report(_tell_dropped(proposal, self.context))
+            dropped = self._dropped[update.value.stack[:1]] = _Dropped(update)
+            dropped.checksums.add([update.leaf], self.context.live)
+        elif update.leaf is dropped.latest.leaf and update.leaf.fed_clock > dropped.latest.value.clock:
+            dropped.latest, dropped.evidence = update, dropped.evidence + 1
+            self._dropped.review(dropped)
 
-    def _judge(self, group: _Group) -> None:
-        group.is_judged = True
-        live = self.context.live
-        is_rebuilt = group.rebuilds >= _AT_EXIT - 1
-        leaves = [leaf for leaf in group.leaves if not _is_tended(leaf)]
-        if not leaves or any(each.first.born == leaf.born for each in self._dropped.values() for leaf in leaves):
-            return
-        if is_rebuilt:
-            if not group.was_used:
-                group.finding = _tell_rebuilt(group)
-        elif any(before is None or before != live.fingerprint(leaf) for leaf, before in group.fingerprints.items()):
-            return
-        elif any(live.gradient_size(leaf) is not None or leaf.contributions or leaf.read_clock for leaf in leaves):
-            group.finding = self._tell_left_out(group, leaves)
-        if group.finding is not None:
-            self.context.report(group.finding)
+    @handles(UpdateUsed)
+    def used(self, event: UpdateUsed) -> None:
+        if (dropped := self._dropped.get(event.value.stack[:1])) and dropped.latest.value is event.value:
+            dropped.was_used = True
 
-    def _tell_left_out(self, group: _Group, leaves: list[Leaf]) -> Finding | None:
-        assert self._trained is not None
-        names, optimizer = leaves_words(leaves, self.context), self._trained.by
-        replaced = _replaced(leaves, optimizer) if isinstance(optimizer, Optimizer) else []
+    def _judge_dropped(self, dropped: _Dropped) -> Finding | None:
+        is_trained = dropped.was_used or dropped.checksums.may_have_changed(self.context.live)
+        return None if is_trained else _tell_dropped(dropped.latest, self.context)
+
+    def _judge(self, group: _LeftOut) -> Finding | None:
+        live, leaves = self.context.live, [leaf for leaf in group.leaves if not _is_tended(leaf)]
+        if not leaves or any(each.latest.leaf.born == leaf.born for each in self._dropped.values() for leaf in leaves):
+            return None
+        if group.rebuilds >= _AT_EXIT - 1:
+            return None if group.was_used else _tell_rebuilt(group)
+        if group.checksums.may_have_changed(live):
+            return None
+        is_fed = any(leaf.contributions or leaf.read_clock for leaf in leaves)
+        is_fed = is_fed or any(size is not None for size in live.gradient_sizes(leaves))
+        return self._tell_left_out(group, leaves) if is_fed else None
+
+    def _tell_left_out(self, group: _LeftOut, leaves: list[Leaf]) -> Finding | None:
+        names, optimizer = leaves_words(leaves, self.context), getattr(self.context.history.latest_applied, "by", None)
+        sources = {source() for leaf in leaves for source in self._sources.get(leaf, ())}
+        replaced = isinstance(optimizer, Optimizer) and _have_replaced(leaves, sources, optimizer)
         # A network that only judges one tensor, as in style transfer, is meant to stay as it is.
         is_judge = len(self._trained_parameters) < min(len(leaves), 2)
         is_fresh = not is_judge and not any(leaf.is_given for leaf in leaves)
@@ -165,16 +156,16 @@ class NotOptimized(Tracker):
             if any(leaf.read_clock for leaf in leaves):
                 return None
             message = f"nothing uses the gradients of {names}; `requires_grad_(False)` would save their cost"
-            return Story(NAME, message, group.place, None, "note").finding
+            return Story(NAME, message, group.stack, None, "note").finding
         story = Story(
-            NAME, f"gradients reach {names}, but no optimizer holds them", group.place, group.backward.step, "warning"
+            NAME, f"gradients reach {names}, but no optimizer holds them", group.stack, group.backward.step, "warning"
         )
-        made = group.place, f"this builds {counted(len(leaves), 'parameter')}"
+        made = group.stack, f"this builds {counted(len(leaves), 'parameter')}"
         if isinstance(optimizer, Optimizer) and optimizer.born_clock < leaves[0].born_clock:
             story.then(optimizer.born, "the optimizer takes the parameters that exist now").then(*made)
         else:
             story.then(*made).then(getattr(optimizer, "born", ()), "the optimizer is not given them")
-        story.then(group.backward.stack, f"this has given them gradients in {counted(group.rounds, 'step')}")
+        story.then(group.backward.stack, f"this has given them gradients in {counted(group.evidence, 'step')}")
         if replaced:
             story.note("the optimizer still holds what they replaced, which gets no gradient")
         _suggest_registering(story, group, optimizer)
@@ -185,18 +176,11 @@ class NotOptimized(Tracker):
         for optimizer, passes in self._unstepped.items():
             fed = [leaf for leaf in optimizer.leaves if leaf.fed_clock]
             is_unused = not any(leaf.applied or leaf.written_clock or leaf.read_clock for leaf in fed)
-            if passes >= _AT_EXIT and not optimizer.has_stepped and is_unused and self._trained is not None:
-                if running_cell(optimizer.born) and not self._is_fed_in_latest_cell(fed):
-                    continue
-                self.context.report(_tell_unstepped(optimizer, fed, self.context))
-        for group in self._groups.values():
-            if not group.is_judged and group.rounds + 1 >= _AT_EXIT:
-                self._judge(group)
-
-    def _is_fed_in_latest_cell(self, leaves: list[Leaf]) -> bool:
-        """If not, they belong to an experiment that the notebook has left behind."""
-        began = _first_use(self.context.history.backwards[-1], self.context)
-        return any(leaf.fed_clock > began for leaf in leaves)
+            if passes >= _AT_EXIT and not optimizer.has_stepped and is_unused and self.context.history.latest_applied:
+                began = _first_use(self.context.history.backwards[-1], self.context)
+                # In a notebook, it may belong to an experiment that earlier cells have left behind.
+                if not running_cell(optimizer.born) or any(leaf.fed_clock > began for leaf in fed):
+                    self.context.report(_tell_unstepped(optimizer, fed, self.context))
 
 
 def _is_tended(leaf: Leaf) -> bool:
@@ -211,23 +195,15 @@ def _first_use(backward: Backward, context: Context) -> int:
     return earlier.clock if earlier else backward.clock
 
 
-def _replaced(leaves: list[Leaf], optimizer: Optimizer) -> list[Leaf]:
-    """The optimizer's own parameters that get no gradient any more, and that these have taken the place of."""
+def _have_replaced(leaves: list[Leaf], sources: set[Leaf | None], optimizer: Optimizer) -> bool:
+    """Whether these have taken the place of parameters of the optimizer, which get no gradient any more."""
     idle = [leaf for leaf in optimizer.leaves if leaf.fed_clock < leaves[0].born_clock and not leaf.frozen_at]
-    sources = {source() for leaf in leaves for source in leaf.sources}
-    copied = [leaf for leaf in idle if leaf in sources]
-    shapes = Counter(leaf.description for leaf in leaves)
-    if (
-        copied
-        or leaves[0].born_clock < optimizer.born_clock
-        or not shapes <= Counter(leaf.description for leaf in idle)
-    ):
-        return copied
-    return [leaf for leaf in idle if leaf.description in shapes][: len(leaves)]
+    have_same_shapes = Counter(leaf.description for leaf in leaves) <= Counter(leaf.description for leaf in idle)
+    return not sources.isdisjoint(idle) or (leaves[0].born_clock >= optimizer.born_clock and have_same_shapes)
 
 
-def _suggest_registering(story: Story, group: _Group, optimizer: object) -> None:
-    built = innermost(group.place)
+def _suggest_registering(story: Story, group: _LeftOut, optimizer: object) -> None:
+    built = innermost(group.stack)
     container = plain_container(built)
     if container is not None:
         kind = "ModuleDict" if isinstance(container.node, ast.Dict | ast.DictComp) else "ModuleList"
@@ -237,10 +213,10 @@ def _suggest_registering(story: Story, group: _Group, optimizer: object) -> None
         )
     elif isinstance(optimizer, Optimizer) and optimizer.born_clock < group.leaves[0].born_clock:
         cell = running_cell(optimizer.born)
-        if cell is not None and cell != running_cell(group.place):
+        if cell is not None and cell != running_cell(group.stack):
             story.help(f"the optimizer of {cell.name} is older than these parameters: build it again")
             return
-        early, late = split_at_common_function(optimizer.born, group.place)
+        early, late = split_at_common_function(optimizer.born, group.stack)
         story.help("build the optimizer after the model is complete", "move-before", *late[-1:], *early[-1:])
         story.help("or add them with `optimizer.add_param_group`")
     else:
@@ -255,19 +231,19 @@ def _tell_unstepped(optimizer: Optimizer, leaves: list[Leaf], context: Context) 
     return story.help("call its `step()` after backward").finding
 
 
-def _tell_rebuilt(group: _Group) -> Finding:
-    place = group.leaves[0].born
+def _tell_rebuilt(group: _LeftOut) -> Finding:
+    made = group.leaves[0].born
     message = "these parameters are built again in each step, so they never learn"
-    story = Story(NAME, message, place, group.backward.step, "warning")
-    story.then(place, f"this has made new parameters {counted(group.rebuilds + 1, 'time')}")
+    story = Story(NAME, message, made, group.backward.step, "warning")
+    story.then(made, f"this has made new parameters {counted(group.rebuilds + 1, 'time')}")
     story.then(group.backward.stack, "this gives them gradients, which nothing applies")
     return story.help("build them once, in `__init__`, before the optimizer is made").finding
 
 
-def _tell_dropped(proposal: Proposal, context: Context) -> Finding:
-    name, syntax = leaves_words([proposal.leaf], context), innermost(proposal.value.stack)
+def _tell_dropped(update: OutOfPlaceUpdate, context: Context) -> Finding:
+    name, syntax = leaves_words([update.leaf], context), innermost(update.value.stack)
     message = f"the update of {name} goes into a new tensor, which is dropped"
-    story = Story(NAME, message, syntax, proposal.value.step, "warning")
+    story = Story(NAME, message, syntax, update.value.step, "warning")
     story.then(syntax, "this makes a new tensor, and leaves the parameter as it was")
     return story.help("update it in place, under `torch.no_grad()`", "in-place", syntax).finding
 
@@ -307,5 +283,8 @@ RULE = Rule(
         temporary parameters. A network that was loaded or copied gets a note, as does one that only judges an input.
     """,
     cannot_see="Plain tensors that require grad and are never updated: they look just like inputs.",
-    tracker=NotOptimized,
+    detector=NotOptimized,
+    sensors=("gradients", "origins", "out_of_place_updates"),
+    supersedes=("gradient-cut",),
+    repair_check=RepairCheck.TRAINS_MORE,
 )

@@ -1,13 +1,16 @@
-from collections import Counter
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from gradsan.findings.model import Finding
-from gradsan.history.events import Applied, Backward
+from gradsan.history.evidence import GradientsCleared, GradientsRead
 from gradsan.history.stacks import Stack
-from gradsan.history.values import Leaf, Optimizer
-from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.history.values import Applied, Backward, Leaf, Optimizer
+from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
+from gradsan.rules.suspects import Suspect, Suspects
 from gradsan.source.flow import split_at_common_function
 from gradsan.source.syntax import innermost
 
@@ -21,143 +24,150 @@ _CLEAR = "clear the gradients"
 
 
 @dataclass
-class _Losses:
-    """What became of the passes from one place."""
+class _Fate:
+    """What became of the gradients of one pass."""
 
+    is_used: bool = False
+    cleared_at: Stack = ()
+    # The `by` of each update that applied them, with the last such update's clock.
+    applied_by: dict[object, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Mixed(Suspect):
+    """An optimizer or a hand-written line that applies old gradients together with new ones."""
+
+    patience = _PATIENCE
+    tell: Callable[[], Finding]
+    counted: Backward | None = None
+
+
+@dataclass(eq=False)
+class _Lost(Suspect):
+    """A call of backward. The evidence is the number of its passes that were cleared unused."""
+
+    latest: Backward
+    cleared_at: Stack = ()
     passes: int = 0
-    lost: int = 0
     steps: set[int] = field(default_factory=set)
-    latest: Backward | None = None
-    finding: Finding | None = None
+
+    def is_ripe(self, *, at_exit: bool) -> bool:
+        is_enough = self.evidence >= (_PATIENCE if at_exit else _NEVER_STEPPED) and _is_never_stepped(self.latest)
+        return is_enough or (not at_exit and len(self.steps) >= _PATIENCE)
 
 
-class StaleGradient(Tracker):
-    events = (Applied,)
-
+class StaleGradient(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._mixed = Suspects[_Mixed](self, lambda mixed: mixed.tell())
+        self._lost = Suspects[_Lost](self, lambda lost: _tell_lost(lost, context))
+        self._fates: weakref.WeakKeyDictionary[Backward, _Fate] = weakref.WeakKeyDictionary()
         self._first_seen: dict[Stack, int] = {}
-        self._repeats: Counter[object] = Counter()
-        self._counted_at: dict[object, int] = {}
         self._waiting: list[Backward] = []
-        self._losses: dict[Stack, _Losses] = {}
-        self._suspicious_at = -10
 
-    @property
-    def is_suspicious(self) -> bool:
-        return self._suspicious_at >= self.context.history.step - 2
+    def _fate(self, backward: Backward) -> _Fate:
+        return self._fates.get(backward) or self._fates.setdefault(backward, _Fate())
 
     def resumed(self) -> None:
         self._waiting.clear()
 
+    @handles(Backward)
     def backward_ended(self, backward: Backward) -> None:
-        self._settle()
+        self.finish()
         if backward.accumulates and backward.reached:
             self._first_seen.setdefault(backward.stack, backward.clock)
             self._waiting = [*self._waiting[-_MOST_WAITING:], backward]
 
-    def observed(self, event: object) -> None:
-        if not isinstance(event, Applied):
-            return
+    @handles(GradientsRead)
+    def read(self, event: GradientsRead) -> None:
+        for fate in map(self._fate, event.passes):
+            fate.is_used = True
+
+    @handles(GradientsCleared)
+    def cleared(self, event: GradientsCleared) -> None:
+        for fate in map(self._fate, event.passes):
+            fate.cleared_at = fate.cleared_at or (() if fate.is_used else event.stack)
+
+    @handles(Applied)
+    def applied(self, event: Applied) -> None:
         if not event.leaves:
             # The pass was meant for this optimizer but did not reach it, which is a matter for `gradient-cut`.
-            self._waiting = [backward for backward in self._waiting if backward.cleared_at]
-        twice = [leaf for leaf in event.leaves if len(leaf.contributions) > 1 and _is_reapplied(leaf, event)]
-        if twice:
-            if self._is_repeated(("twice", event.by), twice[0].contributions[-1]):
-                self.context.report(_tell_twice(twice, event, self.context))
-            return
-        for leaf in event.leaves if isinstance(event.by, Optimizer) else ():
-            if len(leaf.contributions) > 1 and self._check_leftover(leaf, event):
-                return
+            self._waiting = [backward for backward in self._waiting if self._fate(backward).cleared_at]
+        summed = [leaf for leaf in event.leaves if len(leaf.contributions) > 1]
+        if twice := [leaf for leaf in summed if self._is_reapplied(leaf, event)]:
+            self._count(
+                ("twice", event.by), twice[0].contributions[-1], partial(_tell_twice, twice, event, self.context)
+            )
+        elif isinstance(event.by, Optimizer):
+            any(self._check_leftover(leaf, event) for leaf in summed)
+        for fate in map(self._fate, {backward for leaf in event.leaves for backward in leaf.contributions}):
+            fate.is_used, fate.applied_by[event.by] = True, event.clock
 
-    def _is_repeated(self, key: object, backward: Backward) -> bool:
-        """True once, when the same thing has happened in enough passes."""
-        if self._counted_at.get(key) == backward.clock or self._repeats[key] >= _PATIENCE:
-            return False
-        self._counted_at[key], self._suspicious_at = backward.clock, backward.step
-        self._repeats[key] += 1
-        return self._repeats[key] == _PATIENCE
+    def _is_reapplied(self, leaf: Leaf, applied: Applied) -> bool:
+        first, last = leaf.contributions[0], leaf.contributions[-1]
+        # A hand-written update applies a pass to one leaf at a time, so the pass's own fate is not enough.
+        was_applied = leaf.applied is not None and first.clock < leaf.applied.clock < last.clock
+        return was_applied and applied.by in self._fate(first).applied_by
+
+    def _count(self, key: Hashable, backward: Backward, tell: Callable[[], Finding]) -> None:
+        mixed = self._mixed.setdefault(key, _Mixed(tell))
+        if mixed.counted is not backward:
+            mixed.tell, mixed.counted, mixed.seen_step = tell, backward, backward.step
+            mixed.evidence += 1
+            self._mixed.review(mixed)
 
     def _check_leftover(self, leaf: Leaf, applied: Applied) -> bool:
         """Whether it applies, with a pass of its own, what an earlier one left while serving another optimizer."""
         own = leaf.contributions[-1]
         for other in leaf.contributions[:-1]:
-            served = [by for by, clock in other.applied_by.items() if by is not applied.by and clock < own.clock]
+            served = [by for by, at in self._fate(other).applied_by.items() if by is not applied.by and at < own.clock]
             server = next((by for by in served if isinstance(by, Optimizer) and by not in leaf.optimizers), None)
-            if server is None or other.stack == own.stack:
-                continue
-            if self._is_repeated(("leftover", applied.by), own):
-                signs = (
-                    self._first_seen.get(own.stack, 0) < self._first_seen.get(other.stack, 0),
-                    all(applied.by in each.optimizers or not each.optimizers for each in own.reached),
-                    _lies_after(applied.leaves, server, other),
-                )
-                first = next(each for each in leaf.contributions if each.clock > other.applied_by[server])
-                self.context.report(_tell_leftover(applied, first, other, server, sum(signs) >= 2, self.context))
-            return True
+            if server is not None and other.stack != own.stack:
+                self._count(("leftover", applied.by), own, partial(self._judge_leftover, leaf, applied, other, server))
+                return True
         return False
 
-    def _settle(self) -> None:
-        """Judge the earlier passes. One that is not used by now, and is off all trained leaves, never will be."""
-        waiting, self._waiting = self._waiting, []
-        for backward in waiting:
-            is_lost = not backward.is_used and bool(backward.cleared_at)
-            if is_lost:
-                trained = [leaf for leaf in backward.reached if leaf.optimizers or leaf.applied]
-                if not trained:
-                    continue
-                is_lost = not any(backward in leaf.contributions for leaf in trained)
-            if backward.is_used or is_lost:
-                self._count(backward, is_lost)
-            else:
-                self._waiting.append(backward)
-
-    def _count(self, backward: Backward, is_lost: bool) -> None:
-        losses = self._losses.get(backward.stack) or self._losses.setdefault(backward.stack, _Losses())
-        losses.passes += 1
-        if is_lost:
-            losses.lost, losses.latest = losses.lost + 1, backward
-            if len(losses.steps) < _PATIENCE:
-                losses.steps.add(backward.step)
-        is_often = losses.lost >= _LOST_SHARE * losses.passes
-        if losses.finding is not None and losses.lost < _LOST_SHARE / 2 * losses.passes:
-            self.context.withdraw(losses.finding)
-            losses.finding = None
-        elif losses.finding is None and is_lost and is_often:
-            self._suspicious_at = backward.step
-            if len(losses.steps) >= _PATIENCE or (losses.lost >= _NEVER_STEPPED and _is_never_stepped(backward)):
-                self._report_lost(losses)
-
-    def _report_lost(self, losses: _Losses) -> None:
-        assert losses.latest is not None
-        losses.finding = _tell_lost(losses.latest, losses, self.context)
-        self.context.report(losses.finding)
+    def _judge_leftover(self, leaf: Leaf, applied: Applied, other: Backward, server: Optimizer) -> Finding:
+        own = leaf.contributions[-1]
+        signs = (
+            self._first_seen.get(own.stack, 0) < self._first_seen.get(other.stack, 0),
+            all(applied.by in each.optimizers or not each.optimizers for each in own.reached),
+            _lies_after(applied.leaves, server, other),
+        )
+        first = next(each for each in leaf.contributions if each.clock > self._fate(other).applied_by[server])
+        return _tell_leftover(applied, first, other, server, sum(signs) >= 2, self.context)
 
     def finish(self) -> None:
-        self._settle()
-        for losses in self._losses.values():
-            if (
-                losses.finding is None
-                and losses.lost >= _PATIENCE
-                and losses.latest
-                and _is_never_stepped(losses.latest)
-            ):
-                self._report_lost(losses)
+        """Settle the earlier passes. One that is not used by now, and is off all trained leaves, never will be."""
+        waiting, self._waiting = self._waiting, []
+        for backward in waiting:
+            fate = self._fate(backward)
+            is_lost = not fate.is_used and bool(fate.cleared_at)
+            trained = [leaf for leaf in backward.reached if leaf.optimizers or leaf.applied] if is_lost else []
+            if not (fate.is_used or is_lost) or any(backward in leaf.contributions for leaf in trained):
+                self._waiting.append(backward)
+            elif trained or not is_lost:
+                self._settle(backward, fate.cleared_at if is_lost else ())
 
-
-def _is_reapplied(leaf: Leaf, applied: Applied) -> bool:
-    first, last = leaf.contributions[0], leaf.contributions[-1]
-    # A hand-written update applies a pass to one leaf at a time, so the pass's own record is not enough.
-    was_applied = leaf.applied is not None and first.clock < leaf.applied.clock < last.clock
-    return was_applied and first.applied_by.get(applied.by, 0) > 0
+    def _settle(self, backward: Backward, lost_at: Stack) -> None:
+        lost = self._lost.get(backward.stack) or self._lost.setdefault(backward.stack, _Lost(backward))
+        lost.passes += 1
+        if lost_at:
+            lost.evidence, lost.latest, lost.cleared_at = lost.evidence + 1, backward, lost_at
+            if len(lost.steps) < _PATIENCE:
+                lost.steps.add(backward.step)
+        if lost.evidence < _LOST_SHARE / 2 * lost.passes:
+            self._lost.withdraw(lost, may_return=True)
+        elif lost_at and lost.evidence >= _LOST_SHARE * lost.passes:
+            lost.seen_step = backward.step
+            self._lost.review(lost)
 
 
 def _is_never_stepped(backward: Backward) -> bool:
     return not any(leaf.applied or leaf.written_clock for leaf in backward.reached)
 
 
-def _lies_after(leaves: list[Leaf], server: Optimizer, backward: Backward) -> bool:
+def _lies_after(leaves: Sequence[Leaf], server: Optimizer, backward: Backward) -> bool:
     """Whether a pass only went through these leaves on its way to the server's, as through a critic."""
     ours = set(leaves)
     order = [leaf in ours for leaf in backward.reached if leaf in ours or server in leaf.optimizers]
@@ -203,9 +213,9 @@ def _tell_leftover(
     return story.finding
 
 
-def _tell_lost(backward: Backward, losses: _Losses, context: Context) -> Finding:
-    clear = innermost(backward.cleared_at)
-    message = f"this clears gradients that nothing has used: {losses.lost} of {losses.passes} backward passes were lost"
+def _tell_lost(lost: _Lost, context: Context) -> Finding:
+    backward, clear = lost.latest, innermost(lost.cleared_at)
+    message = f"this clears gradients that nothing has used: {lost.evidence} of {lost.passes} backward passes were lost"
     story = Story(NAME, message, clear, backward.step, "warning")
     story.then(backward.stack, "this computes the gradients").then(clear, "this clears them before any update")
     applied = next((leaf.applied for leaf in backward.reached if leaf.applied), None)
@@ -247,5 +257,6 @@ RULE = Rule(
         in one round get a note.
     """,
     cannot_see="Reads and updates inside compiled code. Two `step()` calls with no backward between them.",
-    tracker=StaleGradient,
+    detector=StaleGradient,
+    sensors=("gradients",),
 )

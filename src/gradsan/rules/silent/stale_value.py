@@ -1,88 +1,69 @@
 from dataclasses import dataclass
 
+from gradsan.common.units import counted
 from gradsan.findings.model import Finding
-from gradsan.history.events import Applied
 from gradsan.history.evidence import StaleCopy
-from gradsan.history.values import Leaf
-from gradsan.rules.base import Context, Rule, Tracker
+from gradsan.history.values import Applied
+from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.carrying import Carried, find_carried, suggest_detaching, suggest_recomputing
 from gradsan.rules.shared.graphs import around_call
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import counted, leaves_words, quoted
+from gradsan.rules.shared.words import leaves_words, quoted
+from gradsan.rules.suspects import Suspect, Suspects
 from gradsan.source.flow import grad_switch_around
 from gradsan.source.syntax import innermost
 
 NAME = "stale-value"
-_PATIENCE = 2
 _MOST_SUSPECTS = 50
 
 
-@dataclass
-class _Suspect:
+@dataclass(eq=False)
+class _Copy(Suspect):
+    """The evidence is the number of updates that applied a gradient at its old values."""
+
+    patience = 2
     latest: StaleCopy
     # How many updates old the copy is, at least.
     age: int = 1
-    applications: int = 0
-    is_waiting: bool = True
+    is_applied: bool = False
     # Each step adds to the old graph, which is `graph-leak` if it goes on.
     is_growing: bool = False
-    # Held back until it is clear which of the two it is.
-    finding: Finding | None = None
-    is_told: bool = False
+    # Told early, and held back until it is clear which of the two it is.
+    draft: Finding | None = None
+
+    def is_ripe(self, *, at_exit: bool) -> bool:
+        return self.evidence >= self.patience and (at_exit or not self.is_growing)
 
 
-class StaleValue(Tracker):
-    events = (StaleCopy, Applied)
-
+class StaleValue(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._suspects: dict[object, _Suspect] = {}
+        self._suspects = Suspects[_Copy](self, lambda suspect: suspect.draft)
 
-    @property
-    def is_suspicious(self) -> bool:
-        step = self.context.history.step
-        return any(not s.is_told and s.latest.backward.step >= step - 2 for s in self._suspects.values())
-
-    def observed(self, event: object) -> None:
-        if isinstance(event, StaleCopy):
-            self._reached(event)
-        elif isinstance(event, Applied):
-            for suspect in self._suspects.values():
-                copy = suspect.latest
-                if suspect.is_waiting and any(copy.backward in leaf.contributions for leaf in _both(copy, event)):
-                    suspect.is_waiting = False
-                    suspect.applications += 1
-                    if suspect.applications >= _PATIENCE:
-                        self._judge(suspect)
-
-    def _reached(self, copy: StaleCopy) -> None:
+    @handles(StaleCopy)
+    def reached(self, copy: StaleCopy) -> None:
         key = "cast" if copy.is_cast else (copy.user or copy.tie or copy.backward).stack[:2]
-        suspect = self._suspects.get(key)
-        if suspect is None:
-            if len(self._suspects) < _MOST_SUSPECTS:
-                self._suspects[key] = _Suspect(copy)
-        elif not suspect.is_told and not suspect.is_waiting:
+        if key not in self._suspects and len(self._suspects) >= _MOST_SUSPECTS:
+            return
+        suspect = self._suspects.setdefault(key, _Copy(copy))
+        if suspect.is_applied:
             is_same_graph = copy.oldest == suspect.latest.oldest
             suspect.is_growing = is_same_graph and copy.sequence != suspect.latest.sequence
             suspect.age = suspect.age + 1 if is_same_graph else 1
-            suspect.latest, suspect.is_waiting = copy, True
-        elif not suspect.is_told and copy.backward is not suspect.latest.backward:
+        if copy.backward is not suspect.latest.backward:
             suspect.latest = copy
+        suspect.is_applied, suspect.seen_step = False, copy.backward.step
 
-    def _judge(self, suspect: _Suspect) -> None:
-        suspect.finding = suspect.finding or _tell(suspect.latest, suspect.age, self.context)
-        if not suspect.is_growing:
-            suspect.is_told = True
-            self.context.report(suspect.finding)
-
-    def finish(self) -> None:
+    @handles(Applied)
+    def applied(self, event: Applied) -> None:
         for suspect in self._suspects.values():
-            if suspect.finding is not None and not suspect.is_told:
-                self.context.report(suspect.finding)
-
-
-def _both(copy: StaleCopy, applied: Applied) -> set[Leaf]:
-    return set(copy.leaves).intersection(applied.leaves)
+            copy = suspect.latest
+            both = () if suspect.is_applied or suspect.is_judged else set(copy.leaves).intersection(event.leaves)
+            if any(copy.backward in leaf.contributions for leaf in both):
+                suspect.is_applied, suspect.evidence = True, suspect.evidence + 1
+                if suspect.evidence == suspect.patience:
+                    suspect.draft = _tell(copy, suspect.age, self.context)
+                self._suspects.review(suspect)
 
 
 def _tell(copy: StaleCopy, age: int, context: Context) -> Finding:
@@ -151,6 +132,8 @@ RULE = Rule(
         Graphs whose own parameters were not updated in between, and stale gradients that are applied once or never.
     """,
     cannot_see="Copies without a graph. Python assignments: the statement that keeps a copy is read from the source.",
-    tracker=StaleValue,
+    detector=StaleValue,
+    sensors=("gradients", "stale_graphs"),
+    supersedes=("graph-leak",),
     recipe="`gradsan.recipes.FilterPenalty` penalises chosen filters at their current values.",
 )

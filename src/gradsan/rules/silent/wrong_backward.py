@@ -1,9 +1,8 @@
 import ast
-from functools import cached_property
 
 from gradsan.findings.model import Finding
 from gradsan.history.derivatives import Excuse, FunctionChecked, Mistake
-from gradsan.rules.base import Rule, Tracker
+from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.story import Story
 from gradsan.source.flow import own_nodes
 from gradsan.source.syntax import Syntax, definition_of, innermost, syntax_of
@@ -20,17 +19,14 @@ _EXCUSES: dict[Excuse, str] = {
 _OVERWRITES = "overwrites its incoming gradient, which other nodes may share"
 
 
-class WrongBackward(Tracker):
-    events = (FunctionChecked,)
+class WrongBackward(Detector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # The severity at which each Function was reported.
+        self._told: dict[object, str] = {}
 
-    @cached_property
-    def _told(self) -> dict[object, str]:
-        """The severity at which each Function was reported."""
-        return {}
-
-    def observed(self, event: object) -> None:
-        if not isinstance(event, FunctionChecked):
-            return
+    @handles(FunctionChecked)
+    def checked(self, event: FunctionChecked) -> None:
         comparison, key = event.comparison, event.function.backward
         if comparison.mistakes and self._told.get(key) != "warning":
             finding = _tell_mistakes(event)
@@ -161,6 +157,8 @@ RULE = Rule(
         itself, or if it takes arguments other than dense tensors, plain values and containers of them. State that a
         compiled extension keeps is not noticed.
     """,
-    tracker=WrongBackward,
+    detector=WrongBackward,
+    sensors=("function_checks",),
+    opt_in="check_functions",
     recipe="`gradsan.recipes.hawkes_log_likelihood` has an analytic backward that passes `gradcheck`.",
 )

@@ -1,0 +1,40 @@
+"""Answers the rules' questions about what leaves hold now."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradsan.history.values import Leaf
+from gradsan.probe import private
+from gradsan.probe.read.summaries import summarize
+from gradsan.probe.state.tensors import values_of
+from gradsan.probe.state.threads import Threads
+
+
+@dataclass(eq=False)
+class LiveLeaves:
+    threads: Threads
+
+    def gradient_sizes(self, leaves: Sequence[Leaf]) -> list[float | None]:
+        """The largest magnitude in each `.grad`. None if there is no gradient, and NaN if it cannot be read."""
+        with private.without_overrides():
+            foreign = set(filter(self.threads.is_foreign, leaves))
+            tensors = [None if leaf in foreign else leaf.tensor() for leaf in leaves]
+            grads = [tensor.grad if tensor is not None and tensor.is_leaf else None for tensor in tensors]
+        sizes = zip(leaves, grads, summarize(grads, "largest"), strict=True)
+        return [
+            summary.largest
+            if summary
+            else math.nan
+            if grad is not None or (leaf in foreign and leaf.contributions)
+            else None
+            for leaf, grad, summary in sizes
+        ]
+
+    def checksums(self, leaves: Sequence[Leaf]) -> list[int | None]:
+        """Numbers that change when the leaves' values do. None where those cannot be read."""
+        return [each.checksum if each else None for each in summarize(map(values_of, leaves), "checksum")]
+
+    def is_trainable(self, leaf: Leaf) -> bool:
+        with private.without_overrides():
+            return bool(getattr(leaf.tensor(), "requires_grad", False))

@@ -1,0 +1,23 @@
+"""Whether the current step is a close one, in which each call is recorded, or a light one."""
+
+from dataclasses import dataclass, field
+
+from gradsan.history.log import History
+
+
+@dataclass(eq=False)
+class Tier:
+    history: History
+    is_close: bool = False
+    # False once the probe has stopped, or recording calls has failed.
+    can_be_close: bool = True
+    # The first whole step of the current window of close steps.
+    close_since: int = 0
+    # Later graphs may build on one that was too deep to walk, and the depth that Python has touched would add up.
+    met_deep_graph: bool = False
+    # The shapes of the light passes at whose start no sensor has anything to do. A sensor may empty it.
+    routine: set[object] = field(default_factory=set)
+
+    @property
+    def has_seen_whole_step(self) -> bool:
+        return self.is_close and self.close_since <= self.history.step

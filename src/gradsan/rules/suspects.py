@@ -1,0 +1,69 @@
+"""How a silent rule comes to a finding: suspect, wait for evidence, report, and withdraw if later steps disprove it."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from gradsan.common import debug
+from gradsan.findings.model import Finding
+from gradsan.history.values import Leaf
+from gradsan.rules.base import Detector, Live
+
+# A suspect keeps the steps close for this long after it last showed.
+RECENT_STEPS = 2
+_MOST_CHECKSUMS = 32
+
+
+@dataclass(eq=False, kw_only=True)
+class Suspect:
+    # How much evidence makes it ripe during the run, and at its end.
+    patience: ClassVar[int]
+    patience_at_exit: ClassVar[float] = math.inf
+    evidence: int = 0
+    seen_step: float = -math.inf
+    is_judged: bool = False
+    finding: Finding | None = None
+
+    def is_ripe(self, *, at_exit: bool) -> bool:
+        return self.evidence >= (self.patience_at_exit if at_exit else self.patience)
+
+    def needs_close_step(self, step: int) -> bool:
+        return not self.is_judged and self.seen_step >= step - RECENT_STEPS
+
+
+S = TypeVar("S", bound=Suspect)
+
+
+class Suspects(dict[Hashable, S]):
+    """A detector's suspects of one kind. `judge` is asked once about each that is ripe, and gives None to clear it."""
+
+    def __init__(self, detector: Detector, judge: Callable[[S], Finding | None]) -> None:
+        self._context, self._judge = detector.context, judge
+        detector.suspect_lists.append(self)
+
+    def review(self, suspect: S, *, at_exit: bool = False) -> None:
+        """Call this when the evidence against it has grown."""
+        if not suspect.is_judged and suspect.is_ripe(at_exit=at_exit):
+            suspect.is_judged = True
+            suspect.finding = self._judge(suspect)
+            outcome = "reports" if suspect.finding else "clears"
+            debug.log(f"{self._judge.__qualname__} {outcome} a suspect, on evidence of {suspect.evidence}")
+            if suspect.finding is not None:
+                self._context.report(suspect.finding)
+
+    def withdraw(self, suspect: S, *, may_return: bool = False) -> None:
+        if suspect.finding is not None:
+            self._context.withdraw(suspect.finding)
+        suspect.finding, suspect.is_judged = None, suspect.is_judged and not may_return
+
+
+class Checksums(dict[Leaf, int | None]):
+    """Shows whether something that gradsan cannot see, such as compiled code, updates a suspect's leaves after all."""
+
+    def add(self, leaves: Sequence[Leaf], live: Live) -> None:
+        if leaves := leaves[: _MOST_CHECKSUMS - len(self)]:
+            self.update(zip(leaves, live.checksums(leaves), strict=True))
+
+    def may_have_changed(self, live: Live) -> bool:
+        return None in self.values() or list(self.values()) != live.checksums(list(self))

@@ -7,7 +7,7 @@ PYTEST_ARGS ?= -n 2
 # The constraint makes pip fail where a library would have it replace PyTorch.
 INSTALL := echo "$(TORCH)" > $(VENV)/torch.txt && $(BIN)/python -m pip install --constraint $(VENV)/torch.txt
 
-.PHONY: benchmark docs demo test test-slow test-torch lint
+.PHONY: benchmark compare docs demo test test-slow test-torch lint
 
 demo: $(VENV)/.installed
 	$(BIN)/gradsan demo
@@ -28,9 +28,16 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.installed
-	$(BIN)/python -c "from gradsan.rules.catalog import manual; print(manual(), end=str())" > docs/rules.md
+	$(BIN)/python tools/rules_page.py > docs/rules.md
+
+# Whether the labelled programs get the same findings as at another commit.
+BASE ?= HEAD
+CASES ?= tests/cases
+compare: $(VENV)/.installed-dev
+	$(BIN)/python tools/compare_findings.py $(BASE) $(CASES)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradsan needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 from forked import run_file, write_program
+from rules_page import manual
 
-from gradsan.rules.catalog import RULES, manual
+from gradsan.rules.catalog import RULES
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -22,9 +22,9 @@ class _Collected:
         self.coverage = Coverage()
 
     def publish(self, key: str, finding: Finding, *, if_fatal: bool = False) -> None:
-        from gradsan.repair.suggest import fill_changes
+        from gradsan.repair.suggest import with_changes
 
-        fill_changes(finding)
+        with_changes(finding)
         if finding.watch_steps and _CONFIRM not in finding.notes:
             finding.notes.append(_CONFIRM)
         self.findings[key] = finding

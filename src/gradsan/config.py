@@ -26,16 +26,9 @@ class Config:
     color: Color = "auto"
 
     def settings(self, *, pdb: bool = False, watch_steps: tuple[int, int] | None = None) -> Settings:
-        return Settings(
-            select=self.select,
-            ignore=self.ignore,
-            include=self.include,
-            steps=self.steps,
-            pdb=pdb,
-            check_functions=self.check_functions,
-            every_step=self.every_step and watch_steps is None,
-            watch_steps=watch_steps,
-        )
+        shared = {field.name: getattr(self, field.name) for field in fields(Settings) if hasattr(self, field.name)}
+        shared["every_step"] &= watch_steps is None
+        return Settings(**shared, pdb=pdb, watch_steps=watch_steps)
 
 
 def load_config(start: Path) -> Config:

@@ -8,7 +8,7 @@ import pytest
 
 from gradsan.findings.model import Change, Finding, Place, Remedy
 from gradsan.repair.edits import EDITS
-from gradsan.repair.suggest import fill_changes
+from gradsan.repair.suggest import with_changes
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def strict(monkeypatch):
 def filled(path, *edits):
     place = Place(str(path), 1, 1, 1, 7, source=("x += y",))
     finding = Finding("rule", "error", "", place, remedies=[Remedy("", edit, (place,)) for edit in edits])
-    fill_changes(finding)
+    with_changes(finding)
     return [(remedy.edit, remedy.changes) for remedy in finding.remedies]
 
 

@@ -58,7 +58,7 @@ class _Sink:
 def _child(path, settings, folder, pipe, alternating):
     import atexit
 
-    from gradsan.repair.suggest import fill_changes
+    from gradsan.repair.suggest import with_changes
     from gradsan.session import schedule
     from gradsan.session.watcher import Watcher
 
@@ -89,7 +89,7 @@ def _child(path, settings, folder, pipe, alternating):
     sys.stdout.flush()
     sys.stderr.flush()
     for finding in sink.findings.values():
-        fill_changes(finding)
+        with_changes(finding)
     pipe.send((status, list(sink.findings.values()), sink.coverage))
 
 

@@ -172,16 +172,12 @@ class _Question:
         if self._monitor is not None:
             history, leaf = self._monitor.history, self._value and self._value.leaf
             # The same number may have stood for other memory before this tensor was made.
-            born = (
-                leaf.born_clock
-                if leaf
-                else _first_clock(self._base if self._base is not None else self._tensor, history)
-            )
-            writes = [w for w in history.writes if w.storage == storage and w.clock > born]
+            owner = self._tensor if self._base is None else self._base
+            since = leaf.made_clock if leaf else _first_clock(owner, history)
+            writes = [w for w in history.writes if w.storage == storage and w.clock > since]
             events = [(write.clock, op_words(write.op), write.stack) for write in writes]
-            events += [
-                (u.clock, u.optimizer.name, u.stack) for u in history.updates if leaf and u.optimizer in leaf.optimizers
-            ]
+            updates = (update for update in history.updates if leaf and update.optimizer in leaf.optimizers)
+            events += [(update.clock, update.optimizer.name, update.stack) for update in updates]
             for _, what, stack in sorted(events, key=lambda event: -event[0]):
                 writer = what.replace("this assignment", "an assignment")
                 places[f"{writer} wrote to it at {location(innermost(stack).place)}"] = None

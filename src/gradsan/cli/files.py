@@ -20,9 +20,8 @@ def options(command: Callable[..., Any]) -> Callable[..., Any]:
     known = "Fail only on findings that are not in this report."
     command = click.option("--baseline", metavar="FILE.json", type=path, help=known)(command)
     for name, words in reversed(_FORMATS.items()):
-        command = click.option(f"--{name}", metavar="FILE", type=path, help=f"Also write the report as {words}.")(
-            command
-        )
+        also = f"Also write the report as {words}."
+        command = click.option(f"--{name}", metavar="FILE", type=path, help=also)(command)
     return command
 
 

@@ -50,13 +50,8 @@ class FixDisplay:
         parts = []
         if checked:
             files = ", ".join(map(short_path, outcome.checked.edited))
-            done = (
-                f"written to {files}"
-                if is_written
-                else "not written"
-                if write
-                else "in the patch; `--write` applies it"
-            )
+            pending = "not written" if write else "in the patch; `--write` applies it"
+            done = f"written to {files}" if is_written else pending
             parts.append(f"{counted(checked, 'checked repair')} {done}")
         if len(repairs) > checked:
             fate = "not written; run without `--write` to see the patch" if write else "in the patch"

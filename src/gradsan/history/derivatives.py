@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan.history.failures import Function
-from gradsan.history.stacks import Stack, StackEntry
+from gradsan.history.values import Stack, StackEntry
 
 MistakeKind = Literal[
     "sign",

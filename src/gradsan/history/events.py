@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradsan.history.stacks import Stack, StackEntry
-from gradsan.history.values import Leaf, Optimizer, Value
+from gradsan.history.values import Leaf, Optimizer, Stack, StackEntry, Value
 
 
 @dataclass(eq=False, slots=True)

@@ -6,8 +6,7 @@ from typing import Literal
 
 from gradsan.history.events import Update, Write
 from gradsan.history.failures import Function
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Backward, Leaf, Value
+from gradsan.history.values import Backward, Leaf, Stack, Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,7 @@ from typing import Literal, TypeVar
 
 from gradsan.findings.graph import Saved
 from gradsan.history.events import Write
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Backward, Leaf, Value
+from gradsan.history.values import Backward, Leaf, Stack, Value
 from gradsan.torchfacts.errors import ErrorKind
 
 T = TypeVar("T")

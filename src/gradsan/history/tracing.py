@@ -1,6 +1,7 @@
 """Questions about the recorded data flow."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 from gradsan.history.values import Leaf, Value
@@ -8,11 +9,11 @@ from gradsan.history.values import Leaf, Value
 T = TypeVar("T")
 
 
-def breadth_first(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
-    """The starts and all that `neighbours` leads to, each once."""
+def breadth_first(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], most: int | None = None) -> list[T]:
+    """The starts and all that `neighbours` leads to, each once. With `most`, only that many are followed."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
-    for each in found:
+    for each in islice(found, most):
         for other in neighbours(each):
             if other not in seen:
                 seen.add(other)

@@ -1,14 +1,33 @@
-"""The program's data flow, which goes on across cuts unlike autograd's graph, and what trains its leaves."""
+"""The records that refer to each other: the program's calls and their stacks, its leaves, and what trains them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Generic, TypeVar
 
-from gradsan.history.stacks import Stack, StackEntry
 from gradsan.torchfacts.operators import Op
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class StackEntry:
+    """One expression in one frame. There is one entry for each, so they compare by identity."""
+
+    code: CodeType
+    offset: int
+    line: int
+    package: str
+    is_user: bool
+    # Makes a call appear to come from this line, so that PyTorch's warnings keep their place.
+    relay: Callable[..., Any] | None = None
+    # Taken from the same place in an earlier step, not observed in this one.
+    is_inferred: bool = False
+
+
+# The user's frames, innermost first.
+Stack = tuple[StackEntry, ...]
 
 
 class Handle(weakref.ref[Any]):
@@ -88,9 +107,9 @@ class Leaf:
     tensor: Handle
     is_parameter: bool
     description: str
-    born: Stack = ()
-    born_step: int = 0
-    born_clock: int = 0
+    made_at: Stack = ()
+    made_step: int = 0
+    made_clock: int = 0
     # Counts the parameters in the order of their making, from 1. The same in each run of a program.
     number: int = 0
     # The thread that last gave it a gradient or stepped it, once several threads train.
@@ -103,7 +122,7 @@ class Leaf:
     # The rest is kept by the `gradients` sensor. First, the passes whose gradients are in its `.grad` now.
     contributions: list["Backward"] = field(default_factory=list)
     # When it last got a gradient, from backward or by hand.
-    fed_clock: int = 0
+    grad_clock: int = 0
     # When the program last looked at its gradient, other than to clip it.
     read_clock: int = 0
     # When the program last wrote to it, outside an optimizer.
@@ -118,10 +137,10 @@ class Leaf:
 @dataclass(eq=False, slots=True)
 class Optimizer:
     name: str
-    born: Stack
+    made_at: Stack
     live: weakref.ref[Any]
     leaves: list[Leaf] = field(default_factory=list)
-    born_clock: int = 0
+    made_clock: int = 0
     has_stepped: bool = False
     is_builtin: bool = False
     # None of its parameters is of a subclass.

@@ -60,7 +60,8 @@ class Probe:
     def add_sensors(self, *names: str) -> None:
         """Start the sensors in these modules of `probe.sensors`, unless they run already."""
         for name in names:
-            kind: type[Sensor] = import_module(SENSOR_PACKAGE + name).SENSOR
+            module = import_module(SENSOR_PACKAGE + name)
+            [kind] = [kind for kind in Sensor.__subclasses__() if kind.__module__ == module.__name__]
             if kind not in self._parts and not (kind.hooks_nodes and private.NODE_CHECKS in private.missing):
                 debug.log(f"sensor {name} is on")
                 self.guard.install(kind.subject, self.part(kind).install)

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from gradsan.history.events import Update, Write
 from gradsan.history.failures import Failure, Function
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Backward, Leaf, Value
+from gradsan.history.values import Backward, Leaf, Stack, Value
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
 

@@ -15,19 +15,13 @@ Reader = Callable[[str], SourceFile | None]
 
 
 def with_changes(finding: Finding, read: Reader | None = None) -> Finding:
-    """Work out the source edits of the finding's remedies, if that is still to do."""
-    if not any(remedy.changes for remedy in finding.remedies):
-        fill_changes(finding, read)
-    return finding
-
-
-def fill_changes(finding: Finding, read: Reader | None = None) -> None:
-    """Set each remedy's `changes`. If any edit applies, drop the remedies whose edit does not."""
-    for remedy in finding.remedies:
+    """Set each remedy's `changes`, once. If any edit applies, drop the remedies whose edit does not."""
+    for remedy in () if any(remedy.changes for remedy in finding.remedies) else finding.remedies:
         if remedy.edit:
             remedy.changes = _changes(remedy, read or read_source)
     if any(remedy.changes for remedy in finding.remedies):
         finding.remedies[:] = [remedy for remedy in finding.remedies if remedy.changes or not remedy.edit]
+    return finding
 
 
 def read_source(path: str) -> SourceFile | None:

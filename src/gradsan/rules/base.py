@@ -99,10 +99,10 @@ class RepairCheck(Enum):
 class Rule:
     name: str
     summary: str
-    # Markdown. The examples are whole programs once torch and nn are imported, and the tests run them.
+    # Markdown.
     why: str
-    faulty: str
-    repaired: str
+    # A diff from a faulty program to a repaired one. Both are whole once torch and nn are imported, and tests run them.
+    example: str
     leaves_alone: str
     cannot_see: str
     # Points to a component of `gradsan.recipes` that avoids this fault.
@@ -122,11 +122,19 @@ class Rule:
     repair_check: RepairCheck = RepairCheck.PLAIN
 
     @property
+    def faulty(self) -> str:
+        return _side_of(self.example, without="+")
+
+    @property
+    def repaired(self) -> str:
+        return _side_of(self.example, without="-")
+
+    @property
     def text(self) -> str:
         sections = {
             "What happens": _tidy(self.why),
-            "Faulty": f"```python\n{_tidy(self.faulty)}\n```",
-            "Repaired": f"```python\n{_tidy(self.repaired)}\n```",
+            "Faulty": f"```python\n{self.faulty}\n```",
+            "Repaired": f"```python\n{self.repaired}\n```",
             "Left alone": _tidy(self.leaves_alone),
             "Not seen": _tidy(self.cannot_see),
             "One that works": _tidy(self.recipe),
@@ -136,3 +144,7 @@ class Rule:
 
 def _tidy(text: str) -> str:
     return textwrap.dedent(text).strip()
+
+
+def _side_of(diff: str, *, without: str) -> str:
+    return "\n".join(line[2:] for line in textwrap.dedent(diff).strip("\n").split("\n") if line[:1] != without)

@@ -1,6 +1,5 @@
 """Every rule, and which of them explains an error."""
 
-import re
 from collections.abc import Callable
 from importlib import import_module
 
@@ -67,13 +66,3 @@ def explain(
             if findings or (rule.sensors and rule.name not in needed):
                 return findings
     return []
-
-
-def manual() -> str:
-    """The text of docs/rules.md."""
-    rows = "".join(f"| [`{rule.name}`](#{rule.name}) | {rule.summary} |\n" for rule in _ALL)
-    pages = "".join(f"\n## {rule.name}\n\n{re.sub(r'(?m)^## ', '### ', rule.text)}" for rule in _ALL)
-    intro = (
-        "`gradsan explain RULE` prints the same text. The examples assume `import torch` and `from torch import nn`."
-    )
-    return f"# Rules\n\n{intro}\n\n| Rule | Reports that |\n| --- | --- |\n{rows}{pages}"

@@ -1,9 +1,9 @@
 """Sketches the recorded calls. They outlive autograd's graph, and go on across cuts."""
 
 from collections.abc import Iterable, Mapping
-from itertools import islice
 
 from gradsan.findings.graph import GraphData, GraphNode, Saved
+from gradsan.history.tracing import breadth_first
 from gradsan.history.values import Value
 from gradsan.sketch.draft import NEIGHBOURHOOD, Draft, LeafNames, finish
 from gradsan.torchfacts.operators import UNSEEN
@@ -14,14 +14,7 @@ _MOST_CALLS = 20_000
 
 def behind(roots: Iterable[Value]) -> list[Value]:
     """The roots and their ancestors, nearest first, without the making and updating of parameters."""
-    found = list(dict.fromkeys(roots))
-    seen = set(found)
-    for value in islice(found, _MOST_CALLS):
-        if value.leaf is None or not value.leaf.is_parameter:
-            fresh = [source for source in dict.fromkeys(value.inputs) if source not in seen]
-            seen.update(fresh)
-            found += fresh
-    return found
+    return breadth_first(roots, lambda v: () if v.leaf and v.leaf.is_parameter else v.inputs, most=_MOST_CALLS)
 
 
 def sketch_calls(
@@ -40,7 +33,7 @@ def sketch_calls(
         name = "tensor" if value.op is UNSEEN else value.op.name.strip("_") if "__" in value.op.name else value.op.name
         draft = Draft(GraphNode(name, "operation" if value.tracked else "constant"), value.stack, value.leaf)
         if value.leaf is not None and value.leaf.is_parameter:
-            draft.stack = value.leaf.born
+            draft.stack = value.leaf.made_at
             drafts[value] = by_leaf.setdefault(value.leaf, draft)
         else:
             draft.inputs = [drafts[source] for source in value.inputs if source in drafts]

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gradsan.findings.graph import Edge, GraphData, GraphNode, SourceLine
-from gradsan.history.stacks import Stack, StackEntry
-from gradsan.history.values import Leaf
+from gradsan.history.values import Leaf, Stack, StackEntry
 from gradsan.sketch.modules import Use, modules_of
 from gradsan.source.syntax import innermost, syntax_of
 
@@ -50,7 +49,7 @@ def finish(drafts: list[Draft], name_leaves: LeafNames, *, most: int | None = No
     for draft in index:
         if draft.leaf is not None:
             leaf = draft.leaf
-            name = names.get(leaf) or (None if leaf.is_parameter else innermost(leaf.born).assigned_name())
+            name = names.get(leaf) or (None if leaf.is_parameter else innermost(leaf.made_at).assigned_name())
             draft.node.name = name or ("parameter" if leaf.is_parameter else "leaf")
             draft.node.kind, draft.node.description = "leaf", leaf.description
         for entry in draft.stack[:1]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from gradsan.history.stacks import Stack, StackEntry
+from gradsan.history.values import Stack, StackEntry
 
 Path = tuple[str, ...]
 
@@ -61,11 +61,8 @@ def _by_frame(stack: Stack, earlier: Use | None, later: Use | None, between: Pat
         for side, sign in ((earlier, 1), (later, -1)):
             for theirs, outer, module in _owners(side) if side else ():
                 # An earlier operation further down the method belongs to an earlier call.
-                if (
-                    theirs.code is entry.code
-                    and outer == stack[at + 1 :]
-                    and sign * (entry.offset - theirs.offset) >= 0
-                ):
+                is_same_call = theirs.code is entry.code and outer == stack[at + 1 :]
+                if is_same_call and sign * (entry.offset - theirs.offset) >= 0:
                     return module
     return between if any(map(_is_method, stack)) else ()
 

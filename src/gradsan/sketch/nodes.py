@@ -20,7 +20,7 @@ def sketch_nodes(
     drafts = {}
     for node in sorted(nodes, key=lambda node: node.sequence):
         maker = makers.get(node.sequence)
-        stack = node.leaf.born if node.leaf else maker.stack if maker else ()
+        stack = node.leaf.made_at if node.leaf else maker.stack if maker else ()
         drafts[node] = Draft(GraphNode(node.name.rpartition("::")[2], saved=node.saved), stack, node.leaf)
     for node, draft in drafts.items():
         draft.inputs = [drafts[child] for child in node.children]

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from gradsan.history.stacks import Stack
+from gradsan.history.values import Stack
 from gradsan.source.flow import own_nodes, reached_names, target_names
 from gradsan.source.syntax import Syntax, called_name, frames_of
 

@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass
 from types import CodeType
 
-from gradsan.history.stacks import Stack
+from gradsan.history.values import Stack
 from gradsan.source.bytecode import nested_code
 
 

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
-from gradsan.history.stacks import Stack
+from gradsan.history.values import Stack
 from gradsan.source.syntax import Syntax, called_name, frames_of
 
 _STORING_METHODS = {"append", "extend", "add", "insert", "appendleft", "update", "setdefault", "put", "push"}

@@ -4,15 +4,8 @@ import ast
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from gradsan.history.stacks import Stack
-from gradsan.source.flow import (
-    contains,
-    graph_names,
-    is_returned,
-    own_nodes,
-    target_names,
-    transfer,
-)
+from gradsan.history.values import Stack
+from gradsan.source.flow import contains, graph_names, is_returned, own_nodes, target_names, transfer
 from gradsan.source.syntax import Syntax, called_name, frames_of
 
 _CACHES = frozenset({"cache", "lru_cache", "cached_property", "cached", "cachedmethod"})
@@ -93,9 +86,8 @@ def _stores(syntax: Syntax, names: Collection[str], depth: int = 0) -> Iterator[
             passed = [name for value in move[1] for name in names if name in _passed_on(value)]
             if passed or node is syntax.statement:
                 kept = next((name for name in target_names(move[0]) if "." in name), target_names(move[0])[0])
-                yield Keeper(
-                    syntax.at(node), kept, passed[0] if passed and node is not syntax.statement else None, True
-                )
+                stored = passed[0] if passed and node is not syntax.statement else None
+                yield Keeper(syntax.at(node), kept, stored, is_store=True)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and depth == 0:
             yield from _stores_in_callee(syntax, node.value, names)
 
@@ -135,9 +127,8 @@ def _stores_in_callee(syntax: Syntax, call: ast.Call, names: Collection[str]) ->
             parameters = [arg.arg for arg in function.args.args if arg.arg not in {"self", "cls"}]
             given = [name for name, arg in zip(parameters, call.args, strict=False) if _passed_on(arg) & set(names)]
             if given:
-                yield from (
-                    k for k in _stores(syntax.at(function.body[0]), given, 1) if k.stored or _is_first(k, given)
-                )
+                inside = _stores(syntax.at(function.body[0]), given, 1)
+                yield from (keeper for keeper in inside if keeper.stored or _is_first(keeper, given))
 
 
 def _is_first(keeper: Keeper, names: Collection[str]) -> bool:

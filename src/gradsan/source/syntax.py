@@ -9,7 +9,7 @@ from itertools import islice
 from types import CodeType
 
 from gradsan.findings.model import Place
-from gradsan.history.stacks import Stack, StackEntry
+from gradsan.history.values import Stack, StackEntry
 from gradsan.source.cells import cell_of, is_cell
 from gradsan.source.files import SourceFile, source_of
 
@@ -131,13 +131,9 @@ def innermost(stack: Stack) -> Syntax:
 
 def frames_of(stack: Stack) -> list[Syntax]:
     """One node for each function on the stack, innermost first. A comprehension counts as its function."""
-    return [
-        syntax_of(entry)
-        for index, entry in enumerate(stack)
-        if not (
-            index and stack[index - 1].code.co_name in _COMPREHENSIONS and stack[index - 1].code in entry.code.co_consts
-        )
-    ]
+    inner = [None, *(entry.code if entry.code.co_name in _COMPREHENSIONS else None for entry in stack)]
+    pairs = zip(stack, inner, strict=False)
+    return [syntax_of(entry) for entry, code in pairs if code is None or code not in entry.code.co_consts]
 
 
 def definition_of(code: CodeType) -> Syntax:
@@ -164,9 +160,8 @@ def _path(name: str) -> str:
 
 def _place(file: SourceFile, function: str, line: int, end_line: int, start: int, end: int) -> Place:
     source = tuple(file.lines[line - 1 : end_line])
-    return Place(
-        _path(file.name), line, file.column(line, start), end_line, file.column(end_line, end), function, source
-    )
+    start, end = file.column(line, start), file.column(end_line, end)
+    return Place(_path(file.name), line, start, end_line, end, function, source)
 
 
 def _smallest_around(tree: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> Located | None:

@@ -16,9 +16,8 @@ from gradsan.torchfacts.operators import AUTOGRAD_GRAD
 
 def signatures(tensors: Iterable[Any]) -> list[list[float] | None]:
     with private.unobserved():
-        dense = [
-            t.coalesce().values() if t is not None and t.is_sparse else t for t in map(private.local_part, tensors)
-        ]
+        local = map(private.local_part, tensors)
+        dense = [t.coalesce().values() if t is not None and t.is_sparse else t for t in local]
     return [[each.norm, each.projection] if each else None for each in summarize(dense, "norm", "projection")]
 
 
@@ -42,9 +41,8 @@ class Recorder(Detector):
         self._latest = backward
         gradients = self._gradients(backward.reached, unnamed=True)
         if not backward.accumulates:
-            results = (
-                v for v in self.context.history.page[-1000:] if v.op is AUTOGRAD_GRAD and v.clock > backward.clock
-            )
+            recent = self.context.history.page[-1000:]
+            results = (value for value in recent if value.op is AUTOGRAD_GRAD and value.clock > backward.clock)
             gradients = {f"result {at}": value() for at, value in enumerate(results)}
         self._write("pass", backward.step, backward.roots, gradients)
         self._passes_left -= 1
@@ -66,7 +64,7 @@ class Recorder(Detector):
     def _gradients(self, leaves: Iterable[Leaf], *, unnamed: bool) -> dict[str, Any]:
         names = {leaf: _name(leaf) for leaf in leaves}
         inputs = [leaf for leaf, name in names.items() if name is None and unnamed]
-        names |= {leaf: f"input {at}" for at, leaf in enumerate(sorted(inputs, key=lambda leaf: leaf.born_clock))}
+        names |= {leaf: f"input {at}" for at, leaf in enumerate(sorted(inputs, key=lambda leaf: leaf.made_clock))}
         with private.without_overrides():
             return {name: gradient_of(leaf) for leaf, name in names.items() if name}
 

@@ -1,5 +1,6 @@
 """Takes a plain snapshot of a live graph, without disturbing it."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch.nn import Parameter
@@ -34,9 +35,8 @@ def _slots(live: Any, overwritten: frozenset[str]) -> list[tuple[Saved, Any]]:
         if not tensors and private.is_freed(live, slot):
             found.append((Saved(slot.name, state="freed"), None))
         for tensor in tensors:
-            saved = Saved(
-                slot.name, describe(tensor), size_of(tensor), "overwritten" if slot.name in overwritten else "kept"
-            )
+            kept = Saved(slot.name, describe(tensor), size_of(tensor))
+            saved = replace(kept, state="overwritten") if slot.name in overwritten else kept
             found.append((saved, tensor))
     return found
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
 from gradsan.history.log import History
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Backward, Value
+from gradsan.history.values import Backward, Stack, Value
 from gradsan.probe.graph.walk import Walk
 
 _MOST_TEMPLATES = 64

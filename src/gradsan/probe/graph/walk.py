@@ -58,9 +58,7 @@ class Walk:
 
     def variables_below(self, nodes: Iterable[Any]) -> list[Any]:
         """The leaf tensors that can be reached from these nodes."""
-        found = breadth_first(
-            nodes, lambda node: [edge[0] for edge in node.next_functions] if node in self.nodes else ()
-        )
+        found = breadth_first(nodes, lambda node: children_of(node) if node in self.nodes else ())
         return [node.variable for node in found if type(node) is ACCUMULATOR]
 
     def leading_to(self, targets: Iterable[Any]) -> set[Any]:
@@ -81,6 +79,11 @@ class Pass:
     walk: Walk = field(default_factory=Walk)
     # What to do if it ends without an error.
     endings: list[Callable[[], None]] = field(default_factory=list)
+
+
+def children_of(node: Any) -> list[Any]:
+    """For each edge its node, or None."""
+    return [child for child, _ in node.next_functions]
 
 
 def node_of(root: Any) -> Any:

@@ -9,28 +9,16 @@ import torch
 
 from gradsan.history.values import Handle
 from gradsan.probe import private
-from gradsan.probe.guard import Guard
-from gradsan.probe.listener import Outlet
-from gradsan.probe.python.patches import Patches
-from gradsan.probe.sensor import Sensors
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import PLAIN, Tensors
-from gradsan.probe.state.tier import Tier
+from gradsan.probe.part import Part
+from gradsan.probe.state.tensors import PLAIN
 from gradsan.torchfacts.operators import Op
 
 _PARAMETER, _VARIABLE, _FROM_NUMPY = Op("Parameter"), Op("Variable"), Op("from_numpy")
 
 
 @dataclass(eq=False)
-class Constructors:
+class Constructors(Part):
     subject = "new parameters"
-    guard: Guard
-    outlet: Outlet
-    patches: Patches
-    sensors: Sensors
-    stacks: Stacks
-    tensors: Tensors
-    tier: Tier
     _count: int = 0
 
     def install(self) -> None:

@@ -7,45 +7,30 @@ from typing import Any
 
 import torch
 
-from gradsan.history.log import History
-from gradsan.history.stacks import Stack
-from gradsan.history.values import FROM_GRADIENT, Backward
+from gradsan.history.values import FROM_GRADIENT, Backward, Stack
 from gradsan.probe import private
 from gradsan.probe.graph.templates import Templates
 from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_graph
-from gradsan.probe.guard import Guard
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.listener import Listener, Requests
-from gradsan.probe.python.patches import Patches
+from gradsan.probe.part import Part
 from gradsan.probe.record.failures import Failures
-from gradsan.probe.sensor import Sensors
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import Tensors, tensors_in
-from gradsan.probe.state.threads import Threads
-from gradsan.probe.state.tier import Tier
+from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.operators import AUTOGRAD_GRAD
 
 _MOST_SHAPES = 10_000
 
 
 @dataclass(eq=False)
-class Engine:
+class Engine(Part):
     subject = "backward passes"
     failures: Failures
-    guard: Guard
-    history: History
     light: Light
     listener: Listener
     modes: Modes
-    patches: Patches
     requests: Requests
-    sensors: Sensors
-    stacks: Stacks
     templates: Templates
-    tensors: Tensors
-    threads: Threads
-    tier: Tier
     _thread: int = 0
     # The stack and sequence number of the last pass.
     _previous: tuple[Stack, int] = (), 0

@@ -6,37 +6,23 @@ from typing import Any
 import torch
 
 from gradsan.history.failures import Function
-from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
 from gradsan.probe import private
-from gradsan.probe.guard import Guard
 from gradsan.probe.hooks.mode import Modes
-from gradsan.probe.python.patches import Patches
+from gradsan.probe.part import Part
 from gradsan.probe.record.failures import Failures
-from gradsan.probe.sensor import Sensors
 from gradsan.probe.state.functions import Functions
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import Tensors, tensors_in
-from gradsan.probe.state.threads import Threads
-from gradsan.probe.state.tier import Tier
+from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.nodes import CHECKPOINT
 from gradsan.torchfacts.operators import Op
 
 
 @dataclass(eq=False)
-class FunctionHooks:
+class FunctionHooks(Part):
     subject = "custom Functions"
     failures: Failures
     functions: Functions
-    guard: Guard
-    history: History
     modes: Modes
-    patches: Patches
-    sensors: Sensors
-    stacks: Stacks
-    tensors: Tensors
-    threads: Threads
-    tier: Tier
 
     def install(self) -> None:
         self.patches.intercept(torch.autograd.Function, "apply", self._apply)

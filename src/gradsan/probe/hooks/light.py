@@ -13,20 +13,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradsan.history.events import Write
-from gradsan.history.log import History
 from gradsan.probe import private
-from gradsan.probe.guard import Guard
 from gradsan.probe.hooks.mode import Modes
-from gradsan.probe.listener import Outlet
+from gradsan.probe.part import Part
 from gradsan.probe.private import has_torch_function, overrides_are_on
-from gradsan.probe.python.patches import ABSENT, Patches, exchange
+from gradsan.probe.python.patches import ABSENT, exchange
 from gradsan.probe.python.tracebacks import drop_own_frames
 from gradsan.probe.record.failures import Failures
 from gradsan.probe.record.ops import classify
 from gradsan.probe.record.writes import Writes
-from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import tensors_in
-from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.operators import IN_PLACE_OPERATORS, Role
 
 _CUTS = ("detach", "detach_", "item", "numpy", "tolist", "requires_grad_")
@@ -46,15 +42,9 @@ def _writers() -> Iterator[tuple[Any, str]]:
 
 
 @dataclass(eq=False)
-class Light:
+class Light(Part):
     failures: Failures
-    guard: Guard
-    history: History
     modes: Modes
-    outlet: Outlet
-    patches: Patches
-    stacks: Stacks
-    tier: Tier
     writes: Writes
     is_installed: bool = False
     # While one of PyTorch's optimizers makes its many small writes.

@@ -10,21 +10,16 @@ from typing import Any
 import torch
 
 from gradsan.probe import private
-from gradsan.probe.guard import Guard
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Mode, Modes
-from gradsan.probe.listener import Outlet
-from gradsan.probe.python.patches import Patches
+from gradsan.probe.part import Part
 
 
 @dataclass(eq=False)
-class ModeScope:
+class ModeScope(Part):
     subject = "threads and compiled regions"
-    guard: Guard
     light: Light
     modes: Modes
-    outlet: Outlet
-    patches: Patches
 
     def install(self) -> None:
         # Attention layers ask this before they take their fast path, whose output differs.

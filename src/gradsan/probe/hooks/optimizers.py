@@ -12,44 +12,30 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan.history.events import Group, Update
-from gradsan.history.log import History, drop_dead
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Leaf, Optimizer
+from gradsan.history.log import drop_dead
+from gradsan.history.values import Leaf, Optimizer, Stack
 from gradsan.probe import private
-from gradsan.probe.guard import Guard
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.listener import Listener, Requests
-from gradsan.probe.python.patches import Patches
+from gradsan.probe.part import Part
 from gradsan.probe.python.tracebacks import drop_own_frames
 from gradsan.probe.record.failures import Failures
-from gradsan.probe.sensor import Sensors
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import PLAIN, Tensors, groups_of
-from gradsan.probe.state.threads import Threads
-from gradsan.probe.state.tier import Tier
+from gradsan.probe.state.tensors import PLAIN, groups_of
 from gradsan.settings import Settings
 
 _PLAIN_OPTIONS = frozenset({bool, int, float, str, type(None)})
 
 
 @dataclass(eq=False)
-class Optimizers:
+class Optimizers(Part):
     subject = "optimizers"
     failures: Failures
-    guard: Guard
-    history: History
     light: Light
     listener: Listener
     modes: Modes
-    patches: Patches
     requests: Requests
-    sensors: Sensors
     settings: Settings
-    stacks: Stacks
-    tensors: Tensors
-    threads: Threads
-    tier: Tier
     # The calls of `step` that a close step has seen.
     _known: set[Stack] = field(default_factory=set)
 
@@ -104,7 +90,7 @@ class Optimizers:
         if record is None or record.live() is not optimizer:
             drop_dead(history.optimizers, lambda known: known.live())
             record = Optimizer(type(optimizer).__name__, self.stacks.here(), weakref.ref(optimizer))
-            record.born_clock = history.tick()
+            record.made_clock = history.tick()
             record.is_builtin = type(optimizer).step.__module__.startswith("torch.optim")
             history.optimizers[id(optimizer)] = record
             refresh = True
@@ -137,9 +123,8 @@ class Optimizers:
         if private.current_node() is None:
             self.threads.note_training()
         stack = self.stacks.here()
-        if stack not in self._known and (
-            self.tier.is_close or self.listener.look_closer() or self.settings.watch_steps
-        ):
+        is_new = stack not in self._known
+        if is_new and (self.tier.is_close or self.listener.look_closer() or self.settings.watch_steps):
             self._known.add(stack)
         record = self.record_of(optimizer, self.tier.is_close)
         update = Update(record, stack, private.next_sequence(), self.history.tick(), self.history.step)
@@ -201,7 +186,7 @@ class Optimizers:
             self.sensors.weights_updated()
             # An optimizer that wraps another makes one step, not two.
             outer = self.threads.current.steps
-            is_inner = bool(outer) and any(
+            is_inner = outer and any(
                 set(update.optimizer.leaves[:1]) <= set(u.optimizer.leaves) for u, _ in outer.values()
             )
             self.listener.updated(update, is_step=not is_inner and private.current_node() is None)

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ClassMethodDescriptorType, ModuleType
@@ -90,9 +91,8 @@ class Patches:
         if name in sys.modules:
             self._guard.install(part, action, sys.modules[name])
             return
-        finder = _ImportWatch(
-            name, lambda module: self._guard.install(part, action, module) if self.is_active else None
-        )
+        install = partial(self._guard.install, part, action)
+        finder = _ImportWatch(name, lambda module: install(module) if self.is_active else None)
         sys.meta_path.insert(0, finder)
         self._undos.append(finder.retire)
 

@@ -5,13 +5,13 @@ import dis
 import enum
 import inspect
 from argparse import Namespace
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from gradsan.probe.state.stacks import Stacks
 from gradsan.source.bytecode import nested_code
 
 IMMUTABLE = (type(None), type(...), int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device)
@@ -23,16 +23,16 @@ _WRITERS = {"append", "extend", "insert", "pop", "popitem", "remove", "clear", "
 _ESCAPES = {"out", "inplace", "numpy", "data_ptr", "batch_norm", "instance_norm"}
 
 
-def reason_not_to_call(kind: Any, stacks: Stacks) -> str | None:
-    reader = _Reader(stacks)
+def reason_not_to_call(kind: Any, is_user: Callable[[str, str], bool]) -> str | None:
+    reader = _Reader(is_user)
     for name in ("forward", "setup_context", "backward", "vjp"):
         reader.visit(getattr(kind, name), frozenset())
     return reader.reason or (_KEEPS_STATE if reader.shares_data and reader.writes else None)
 
 
 class _Reader:
-    def __init__(self, stacks: Stacks) -> None:
-        self._stacks = stacks
+    def __init__(self, is_user: Callable[[str, str], bool]) -> None:
+        self._is_user = is_user
         self._seen: dict[tuple[int, frozenset[str]], object] = {}
         self.reason: str | None = None
         # A global tensor or list is harmless as long as the code writes to nothing at all.
@@ -49,7 +49,7 @@ class _Reader:
             self._function(inspect.unwrap(value))
         elif isinstance(value, ModuleType):
             path = getattr(value, "__file__", None) or "<built-in>"
-            if self._stacks.is_user(path, value.__name__):
+            if self._is_user(path, value.__name__):
                 self._attributes(vars(value), names)
             elif not path.endswith(tuple(EXTENSION_SUFFIXES)):
                 self._library(value.__name__)
@@ -90,7 +90,7 @@ class _Reader:
         if not isinstance(function, FunctionType):
             self.visit(function, frozenset())
             return
-        if not self._stacks.is_user(function.__code__.co_filename, function.__module__ or ""):
+        if not self._is_user(function.__code__.co_filename, function.__module__ or ""):
             self._library(function.__module__ or "builtins")
             return
         codes = list(nested_code(function.__code__))

@@ -21,15 +21,9 @@ class LiveLeaves:
             foreign = set(filter(self.threads.is_foreign, leaves))
             tensors = [None if leaf in foreign else leaf.tensor() for leaf in leaves]
             grads = [tensor.grad if tensor is not None and tensor.is_leaf else None for tensor in tensors]
-        sizes = zip(leaves, grads, summarize(grads, "largest"), strict=True)
-        return [
-            summary.largest
-            if summary
-            else math.nan
-            if grad is not None or (leaf in foreign and leaf.contributions)
-            else None
-            for leaf, grad, summary in sizes
-        ]
+        exist = (bool(x.contributions) if x in foreign else g is not None for x, g in zip(leaves, grads, strict=True))
+        sizes = zip(summarize(grads, "largest"), exist, strict=True)
+        return [each.largest if each else math.nan if exists else None for each, exists in sizes]
 
     def checksums(self, leaves: Sequence[Leaf]) -> list[int | None]:
         """Numbers that change when the leaves' values do. None where those cannot be read."""

@@ -84,9 +84,8 @@ def summarize(tensors: Iterable[Any], *measures: str) -> list[Summary | None]:
 def nonfinite_among(tensors: Iterable[Any]) -> list[int]:
     """The positions of the tensors that hold a NaN or Inf. Expects torch function overrides to be switched off."""
     with private.without_dispatch():
-        chosen = {
-            at: t.detach() if t.requires_grad else t for at, t in enumerate(tensors) if t is not None and is_readable(t)
-        }
+        readable = ((at, tensor) for at, tensor in enumerate(tensors) if tensor is not None and is_readable(tensor))
+        chosen = {at: tensor.detach() if tensor.requires_grad else tensor for at, tensor in readable}
         totals = fetch([tensor.sum() if tensor.dim() else tensor for tensor in chosen.values()])
     # The sum is the quick test, but may overflow by itself.
     doubtful = [at for at, total in zip(chosen, totals, strict=True) if total - total != 0]

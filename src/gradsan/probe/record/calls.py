@@ -1,20 +1,16 @@
 """Records the calls that compute something."""
 
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from gradsan.history.log import PAGE_SIZE, History
-from gradsan.history.stacks import Stack
-from gradsan.history.values import RETURNED_BY, Value
+from gradsan.history.log import PAGE_SIZE
+from gradsan.history.values import RETURNED_BY, Stack, Value
 from gradsan.probe import private
+from gradsan.probe.part import Part
 from gradsan.probe.private import is_any_autocast_on, next_sequence
-from gradsan.probe.sensor import Sensors
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import PLAIN, Tensors, autocast_on, tensors_in
-from gradsan.probe.state.threads import Threads
+from gradsan.probe.state.tensors import PLAIN, autocast_on, tensors_in
 from gradsan.torchfacts.operators import Op, Role
 
 _COMPUTE = Role.COMPUTE
@@ -33,14 +29,7 @@ def _paired(inputs: tuple[Value, ...], index: int, count: int) -> tuple[Value, .
     return inputs[index:listed:count] + inputs[listed:]
 
 
-@dataclass(eq=False)
-class Calls:
-    history: History
-    sensors: Sensors
-    stacks: Stacks
-    tensors: Tensors
-    threads: Threads
-
+class Calls(Part):
     def after(self, op: Op, args: Any, kwargs: Any, result: Any, first: int, frame: FrameType | None) -> None:
         """The hot path: the common case repeats `Tensors.note` inline, which saves a third of its time."""
         history = self.history

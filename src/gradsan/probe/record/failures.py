@@ -7,18 +7,16 @@ from types import FrameType
 from typing import Any
 
 from gradsan.history.failures import Failure, Function, Operand
-from gradsan.history.log import History, Recent
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Backward
+from gradsan.history.log import Recent
+from gradsan.history.values import Backward, Stack
 from gradsan.probe import private
 from gradsan.probe.listener import Listener
+from gradsan.probe.part import Part
 from gradsan.probe.python.tracebacks import chain_of, traceback_of
 from gradsan.probe.record.postmortem import Postmortem
 from gradsan.probe.record.writes import Pending
-from gradsan.probe.sensor import Sensors
 from gradsan.probe.state.functions import Functions
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import Tensors, tensors_in
+from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.errors import ErrorKind, kinds_in
 
 # Several threads may be failing at once.
@@ -26,14 +24,10 @@ _ERRORS_KEPT = 32
 
 
 @dataclass(eq=False)
-class Failures:
+class Failures(Part):
     functions: Functions
-    history: History
     listener: Listener
     postmortem: Postmortem
-    sensors: Sensors
-    stacks: Stacks
-    tensors: Tensors
     # Errors go by their id and a clock, since ids are reused.
     _explained: Recent[tuple[int, int]] = field(default_factory=lambda: Recent(_ERRORS_KEPT))
     _raisers: Recent[tuple[int, int, Function | None]] = field(default_factory=lambda: Recent(_ERRORS_KEPT))

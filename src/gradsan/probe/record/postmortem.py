@@ -10,20 +10,16 @@ from gradsan.probe import private
 from gradsan.probe.graph.snapshots import copy_nodes, saved_by
 from gradsan.probe.graph.templates import Templates
 from gradsan.probe.graph.walk import node_of, walk_graph
-from gradsan.probe.listener import Outlet
+from gradsan.probe.part import Part
 from gradsan.probe.state.functions import Functions
-from gradsan.probe.state.tensors import Tensors, describe, size_of
-from gradsan.probe.state.tier import Tier
+from gradsan.probe.state.tensors import describe, size_of
 from gradsan.torchfacts.errors import ErrorKind
 
 
 @dataclass(eq=False)
-class Postmortem:
+class Postmortem(Part):
     functions: Functions
-    outlet: Outlet
     templates: Templates
-    tensors: Tensors
-    tier: Tier
 
     def add_graph(self, failure: Failure, backward: Backward, roots: Any, inputs: Any) -> None:
         walk = walk_graph(map(node_of, roots))

@@ -4,28 +4,21 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import unaliased
-from gradsan.history.values import Value
+from gradsan.history.values import Stack, Value
 from gradsan.probe import private
+from gradsan.probe.part import Part
 from gradsan.probe.record.failures import Failures
 from gradsan.probe.record.writes import Pending
-from gradsan.probe.sensor import Sensors
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import Tensors, tensors_in
-from gradsan.probe.state.threads import Threads
+from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.operators import HOOKING, UNSEEN, Op
 
 _CONVERSIONS = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type"})
 
 
 @dataclass(eq=False)
-class Properties:
+class Properties(Part):
     failures: Failures
-    sensors: Sensors
-    stacks: Stacks
-    tensors: Tensors
-    threads: Threads
 
     def after(self, op: Op, args: Any, result: Any, pending: Pending | None, frame: FrameType | None) -> None:
         if op.name == private.SET_GRAD_MODE:

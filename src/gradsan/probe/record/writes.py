@@ -8,17 +8,11 @@ from typing import Any
 import torch
 
 from gradsan.history.events import Write
-from gradsan.history.log import History
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Value
+from gradsan.history.values import Stack, Value
 from gradsan.probe import private
-from gradsan.probe.guard import Guard
-from gradsan.probe.python.patches import Patches
+from gradsan.probe.part import Part
 from gradsan.probe.record.ops import written_arguments
-from gradsan.probe.sensor import Sensors
-from gradsan.probe.state.stacks import Stacks
-from gradsan.probe.state.tensors import DETACHERS, Tensors, tensors_in
-from gradsan.probe.state.threads import Threads
+from gradsan.probe.state.tensors import DETACHERS, tensors_in
 from gradsan.torchfacts.operators import WRITING_MODULES, Op, Role
 
 Pending = list[tuple[Any, Write]]
@@ -27,15 +21,8 @@ _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_"})
 
 
 @dataclass(eq=False)
-class Writes:
+class Writes(Part):
     subject = "in-place modules"
-    guard: Guard
-    history: History
-    patches: Patches
-    sensors: Sensors
-    stacks: Stacks
-    tensors: Tensors
-    threads: Threads
 
     def __post_init__(self) -> None:
         self._module_call = private.module_call_code()

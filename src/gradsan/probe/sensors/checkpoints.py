@@ -8,8 +8,7 @@ from typing import Any
 from gradsan.history.evidence import FailedCheckpoint, Recomputed
 from gradsan.history.failures import Failure, Function
 from gradsan.history.log import History
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Value
+from gradsan.history.values import Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
@@ -117,6 +116,3 @@ class Checkpoints(Sensor):
                 for thing in entry.tb_frame.f_locals.values():
                     if any(record() is thing is not None for record in self._made.keyrefs()):
                         failure.evidence.append(FailedCheckpoint(self._made[thing]))
-
-
-SENSOR = Checkpoints

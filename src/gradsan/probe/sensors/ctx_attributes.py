@@ -8,8 +8,7 @@ from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave
 from gradsan.history.failures import Function
 from gradsan.history.log import History
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Handle, Value
+from gradsan.history.values import Handle, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
@@ -61,9 +60,8 @@ class CtxAttributes(Sensor):
     def close_pass_starting(self, run: Pass) -> None:
         for node in run.walk.nodes if self._any_kept else ():
             for kept in filter(_Kept.has_changed, node.metadata.pop(_KEY, ()) if private.function_of(node) else ()):
-                run.walk.after(
-                    node, partial(self.guard.run, self._confirm, run, kept, private.version_of(kept.tensor()))
-                )
+                version = private.version_of(kept.tensor())
+                run.walk.after(node, partial(self.guard.run, self._confirm, run, kept, version))
 
     def _confirm(self, run: Pass, kept: _Kept, version: int, outgoing: Any, _: Any) -> None:
         tensor = kept.tensor()
@@ -82,6 +80,3 @@ class CtxAttributes(Sensor):
         later: list[Write | Update] = [write for write in self.history.writes if write.storage == storage]
         later += [update for update in self.history.updates if Names.leaf_in(storage, update.optimizer.leaves)]
         return min((e for e in later if e.clock > kept.maker.clock), key=lambda event: event.clock, default=())
-
-
-SENSOR = CtxAttributes

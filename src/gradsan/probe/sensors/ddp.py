@@ -8,7 +8,7 @@ import torch
 
 from gradsan.history.evidence import Replicated
 from gradsan.history.failures import Failure
-from gradsan.history.stacks import Stack
+from gradsan.history.values import Stack
 from gradsan.probe import private
 from gradsan.probe.guard import Guard
 from gradsan.probe.python.patches import Patches
@@ -49,6 +49,3 @@ class ReplicatedModels(Sensor):
         if (model := self._latest and self._latest()) is not None:
             leaves = tuple(map(self.tensors.leaf_of, private.replicated_parameters(model)))
             failure.evidence.append(Replicated(leaves, self._built.get(model, ())))
-
-
-SENSOR = ReplicatedModels

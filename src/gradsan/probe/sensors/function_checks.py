@@ -15,8 +15,7 @@ from torch import Tensor
 
 from gradsan.history.derivatives import FunctionChecked
 from gradsan.history.log import History
-from gradsan.history.stacks import Stack, StackEntry
-from gradsan.history.values import Backward
+from gradsan.history.values import Backward, Stack, StackEntry
 from gradsan.numerics.compare import compare
 from gradsan.numerics.isolation import isolated
 from gradsan.numerics.subject import CannotRun, Subject, size
@@ -146,7 +145,7 @@ class FunctionChecks(Sensor):
         budget.copied += 1
         application = _Application(kind, stack, self.history.step)
         try:
-            if reason := reason_not_to_call(kind, self.stacks):
+            if reason := reason_not_to_call(kind, self.stacks.is_user):
                 raise CannotRun(reason)
             self._copy(application, args, kwargs)
         except (CannotRun, torch.OutOfMemoryError) as refusal:
@@ -261,6 +260,3 @@ class FunctionChecks(Sensor):
     def _skip(self, kind: Any, refusal: Exception) -> None:
         reason = refusal if isinstance(refusal, CannotRun) else "there is no memory for copies"
         self.outlet.unseen(f"the backward of `{kind.__name__}` ({reason})")
-
-
-SENSOR = FunctionChecks

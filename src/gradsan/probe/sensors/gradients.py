@@ -15,8 +15,7 @@ import torch
 from gradsan.history.events import Update, Write
 from gradsan.history.evidence import GradientsCleared, GradientsRead
 from gradsan.history.log import History
-from gradsan.history.stacks import Stack, StackEntry
-from gradsan.history.values import FROM_GRADIENT, Applied, Backward, Leaf, Mark, Optimizer, Value
+from gradsan.history.values import FROM_GRADIENT, Applied, Backward, Leaf, Mark, Optimizer, Stack, StackEntry, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass, Walk
 from gradsan.probe.listener import Outlet
@@ -53,8 +52,8 @@ class Gradients(Sensor):
         for leaf in list(self.history.leaves.values()):
             tensor = leaf.tensor()
             leaf.contributions = []
-            if tensor is not None and not leaf.fed_clock and self._has_had_gradient(leaf, tensor):
-                leaf.fed_clock = self.history.tick()
+            if tensor is not None and not leaf.grad_clock and self._has_had_gradient(leaf, tensor):
+                leaf.grad_clock = self.history.tick()
 
     def _has_had_gradient(self, leaf: Leaf, tensor: Any) -> bool:
         if self.threads.is_foreign(leaf):
@@ -82,14 +81,14 @@ class Gradients(Sensor):
     def _add_pass(self, backward: Backward, walk: Walk) -> None:
         for value in backward.inputs:
             if value.leaf is not None and not backward.accumulates:
-                value.leaf.fed_clock = value.leaf.read_clock = backward.clock
+                value.leaf.grad_clock = value.leaf.read_clock = backward.clock
         whole = backward.outermost
         is_hooked = self._was_hook_registered or any(bare_name(k.__name__) == MODULE_HOOK for k in set(walk.kinds))
         self._was_hook_registered &= whole is not backward
         for leaf in backward.reached:
             if (tensor := leaf.tensor()) is None:
                 continue
-            leaf.fed_clock = backward.clock
+            leaf.grad_clock = backward.clock
             is_hooked = is_hooked or tensor.grad is None or private.has_gradient_hooks(tensor)
             if tensor.grad is not None and whole not in leaf.contributions[-1:]:
                 leaf.contributions.append(whole)
@@ -114,7 +113,7 @@ class Gradients(Sensor):
             if leaf.contributions and tuple(leaf.contributions) != self._read:
                 self._read = tuple(leaf.contributions)
                 self.outlet.emit(GradientsRead(self._read))
-            if leaf.read_clock < leaf.fed_clock and not self._is_clipping():
+            if leaf.read_clock < leaf.grad_clock and not self._is_clipping():
                 leaf.read_clock = self.history.tick()
 
     def _is_clipping(self) -> bool:
@@ -130,7 +129,7 @@ class Gradients(Sensor):
         self._note_reads([source] if source else ())
         if leaf is not None and not (source and _GRADIENT_OF.on(source) is leaf):
             if grad is not None:
-                leaf.fed_clock = self.history.tick()
+                leaf.grad_clock = self.history.tick()
             self.grads_cleared([leaf])
 
     def grads_cleared(self, leaves: Sequence[Leaf]) -> None:
@@ -149,11 +148,11 @@ class Gradients(Sensor):
                 self.grads_cleared([owner])
             # Whoever edits a gradient that has been applied means to carry the rest over.
             elif is_clearing or self._is_spent(owner) or write.op in {"__setitem__", "set.data"}:
-                owner.contributions, owner.fed_clock = [], write.clock if is_clearing else owner.fed_clock
+                owner.contributions, owner.grad_clock = [], write.clock if is_clearing else owner.grad_clock
             else:
                 self._note_reads(write.aliases[:1])
         if (leaf := write.leaf) is not None:
-            if leaf.fed_clock or leaf.born_step < write.step:
+            if leaf.grad_clock or leaf.made_step < write.step:
                 leaf.written_clock = write.clock
             if _has_gradient(sources) and not self.threads.is_stepping:
                 self._apply([leaf], write.caller, write.stack)
@@ -173,6 +172,3 @@ class Gradients(Sensor):
 
 def _has_gradient(values: Iterable[Value]) -> bool:
     return any(value.marks and (FROM_GRADIENT.on(value) or _GRADIENT_OF.on(value)) for value in values)
-
-
-SENSOR = Gradients

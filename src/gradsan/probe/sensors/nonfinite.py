@@ -10,9 +10,8 @@ import torch
 
 from gradsan.history.evidence import BadValues, Culprit, NonFinite, NonFiniteWeights
 from gradsan.history.log import History
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import breadth_first, makers_behind
-from gradsan.history.values import Backward, Leaf
+from gradsan.history.values import Backward, Leaf, Stack
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import is_singular, name_of, stays_finite
 from gradsan.probe.graph.risks import Risks, risky_nodes
@@ -163,7 +162,7 @@ class NonFiniteGradients(Sensor):
         self.outlet.look_closer(is_new_graph=True)
 
     def _bad_weights(self) -> list[Leaf]:
-        leaves = [leaf for leaf in self.history.held_leaves() if leaf.fed_clock] if private.may_read_values() else []
+        leaves = [leaf for leaf in self.history.held_leaves() if leaf.grad_clock] if private.may_read_values() else []
         return [leaves[at] for at in nonfinite_among(map(values_of, leaves))]
 
     def window_ended(self) -> None:
@@ -174,15 +173,14 @@ class NonFiniteGradients(Sensor):
         self.weights_updated()
         if not self._ruined and (leaves := tuple(leaf for leaf in self._bad_weights() if leaf not in self._bad_anyway)):
             self._ruined = leaves
-            self.outlet.emit(
-                NonFiniteWeights(leaves, self._counted_step, self.history.step, self.history.backwards[-1])
-            )
+            steps = self._counted_step, self.history.step
+            self.outlet.emit(NonFiniteWeights(leaves, *steps, self.history.backwards[-1]))
 
     def _conclude(self, backward: Backward, trace: _Trace, risks: Risks | None) -> None:
         if not trace.firsts:
             sentinels = risks.sentinels if risks else {}
             # One line may train several models, and another model's sentinels say nothing about this pass.
-            are_ours = bool(sentinels) and all(leaf.fed_clock == backward.clock for leaf in sentinels)
+            are_ours = bool(sentinels) and all(leaf.grad_clock == backward.clock for leaf in sentinels)
             is_sound = not trace.tainted and (trace.is_complete or (are_ours and are_gradients_finite(sentinels)))
             if backward.accumulates and not (is_sound or self._pending or self._ruined):
                 self._infer(backward, trace.walk)
@@ -230,6 +228,3 @@ class NonFiniteGradients(Sensor):
                 self.outlet.emit(replace(found, leaves=leaves))
             elif any(map(self.threads.is_foreign, before)) or nonfinite_among(map(gradient_of, before)):
                 self._pending.append((found, before))
-
-
-SENSOR = NonFiniteGradients

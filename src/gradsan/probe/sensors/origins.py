@@ -36,10 +36,7 @@ class Origins(Sensor):
         if (leaf := write.leaf) is None:
             return
         is_initialiser = write.caller and write.caller.code.co_filename == torch.nn.init.__file__
-        if not (leaf.fed_clock or leaf.born_step < write.step or is_initialiser):
+        if not (leaf.grad_clock or leaf.made_step < write.step or is_initialiser):
             self.parameter_made(leaf, sources)
         if (write.op == "__setitem__" or leaf.contributions) and not any(map(FROM_GRADIENT.on, sources)):
             leaf.is_given = True
-
-
-SENSOR = Origins

@@ -25,6 +25,3 @@ class OutOfPlaceUpdates(Sensor):
         if leaf is not None and any(map(FROM_GRADIENT.on, value.inputs[1:])):
             _IS_UNUSED_UPDATE.put(value, True)
             self.outlet.emit(OutOfPlaceUpdate(leaf, value))
-
-
-SENSOR = OutOfPlaceUpdates

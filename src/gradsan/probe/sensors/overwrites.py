@@ -13,9 +13,8 @@ import torch
 from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave
 from gradsan.history.log import STEPS_KEPT, History
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import makers_behind
-from gradsan.history.values import Handle, Mark, Value
+from gradsan.history.values import Handle, Mark, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import edges_reading, name_of
 from gradsan.probe.graph.walk import Pass
@@ -265,6 +264,3 @@ class Overwrites(Sensor):
                     break
                 blamed = change
         return blamed
-
-
-SENSOR = Overwrites

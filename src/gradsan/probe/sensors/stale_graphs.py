@@ -10,7 +10,7 @@ from gradsan.history.log import History
 from gradsan.history.tracing import makers_behind
 from gradsan.history.values import Leaf, Value
 from gradsan.probe.graph.nodes import name_of
-from gradsan.probe.graph.walk import Pass
+from gradsan.probe.graph.walk import Pass, children_of
 from gradsan.probe.listener import Outlet
 from gradsan.probe.private import ACCUMULATOR, sequence_of
 from gradsan.probe.sensor import Sensor
@@ -64,16 +64,10 @@ def _copies(run: Pass, stale: dict[Any, Leaf], makers: dict[int, Value]) -> Iter
     ties: dict[Any, Any] = {}
     for node in walk.nodes:
         if sequence_of(node) >= boundary:
-            ties |= {
-                child: node for child, _ in node.next_functions if child in above and sequence_of(child) < boundary
-            }
+            ties |= {child: node for child in children_of(node) if child in above and sequence_of(child) < boundary}
     for tie, user in list(ties.items())[:_MOST_TIES] or [(next(iter(walk.nodes)), None)]:
         below = {id(tensor) for tensor in walk.variables_below([tie])}
         leaves = tuple(leaf for leaf in dict.fromkeys(stale.values()) if id(leaf.tensor()) in below)
         sides = makers.get(sequence_of(tie)), user and makers.get(sequence_of(user))
-        yield StaleCopy(
-            run.backward, leaves, sequence_of(tie), *sides, oldest, tie in stale and name_of(tie) == "ToCopy"
-        )
-
-
-SENSOR = StaleGraphs
+        is_cast = tie in stale and name_of(tie) == "ToCopy"
+        yield StaleCopy(run.backward, leaves, sequence_of(tie), *sides, oldest, is_cast)

@@ -109,8 +109,8 @@ class Names:
         """What the module was assigned to when it was built, or else its class."""
         builders = {f"{kind.__name__}.__init__" for kind in kinds}
         leaves = filter(None, map(self._tensors.known_leaf, torch.nn.Module.parameters(module)))
-        leaf = min(leaves, key=lambda leaf: leaf.born_clock, default=None)
-        for syntax in frames_of(leaf.born if leaf else ()):
+        leaf = min(leaves, key=lambda leaf: leaf.made_clock, default=None)
+        for syntax in frames_of(leaf.made_at if leaf else ()):
             if syntax.place.function not in builders and isinstance(syntax.statement, ast.Assign):
                 return syntax.at(syntax.statement.value).assigned_name() or type(module).__name__
         return type(module).__name__
@@ -162,21 +162,15 @@ class Names:
                 found.setdefault(name, in_tuple)
             elif id(thing) not in seen and depth < _DEEPEST_CONTAINER:
                 seen.add(id(thing))
-                pending += [
-                    (key or name, part, isinstance(thing, tuple), depth + 1) for key, part in self._parts(thing)
-                ]
+                is_tuple = isinstance(thing, tuple)
+                pending += [(key or name, part, is_tuple, depth + 1) for key, part in self._parts(thing)]
         return found
 
     def _is_users_class(self, kind: type) -> bool:
-        module = (
-            sys.modules.get(kind.__dict__.get("__module__") or "")
-            if type(kind.__dict__.get("__module__")) is str
-            else None
-        )
+        name = kind.__dict__.get("__module__")
+        module = sys.modules.get(name) if type(name) is str else None
         path = vars(module).get("__file__") if module else None
-        is_users = module is not None and (
-            module.__name__ == "__main__" or (path and self._stacks.is_user(path, module.__name__))
-        )
+        is_users = module and (module.__name__ == "__main__" or (path and self._stacks.is_user(path, module.__name__)))
         return bool(is_users) and kind.__dictoffset__ != 0 and not issubclass(kind, type)
 
     def _parts(self, thing: Any) -> list[tuple[str | None, Any]]:

@@ -1,6 +1,6 @@
 """Limits a costly check to the first steps in which each stack is seen."""
 
-from gradsan.history.stacks import Stack
+from gradsan.history.values import Stack
 
 _FIRST_STEPS = 4
 # After those, one step in this many.

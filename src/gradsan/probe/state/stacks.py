@@ -10,7 +10,7 @@ from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any
 
-from gradsan.history.stacks import Stack, StackEntry
+from gradsan.history.values import Stack, StackEntry
 from gradsan.probe.python.tracebacks import RELAY_NAME, traceback_of
 
 _DEEPEST = 8

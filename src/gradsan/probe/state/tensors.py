@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from gradsan.history.log import PAGE_SIZE, History
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Handle, Leaf, Value
+from gradsan.history.values import Handle, Leaf, Stack, Value
 from gradsan.probe import private
 from gradsan.torchfacts.operators import UNSEEN, Op
 
@@ -133,11 +132,11 @@ class Tensors:
         leaf = self.history.leaves.get(id(tensor))
         return leaf if leaf is not None and leaf.tensor() is tensor else None
 
-    def leaf_of(self, tensor: Any, born: Stack = ()) -> Leaf:
+    def leaf_of(self, tensor: Any, made_at: Stack = ()) -> Leaf:
         leaf = self.known_leaf(tensor)
         if leaf is None:
-            leaf = Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor), born, self.history.step)
-            leaf.born_clock = self.history.tick()
+            leaf = Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor), made_at, self.history.step)
+            leaf.made_clock = self.history.tick()
             self.history.leaves[id(tensor)] = leaf
         return leaf
 

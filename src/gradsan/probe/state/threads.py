@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from gradsan.history.events import Update
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Backward, Leaf
+from gradsan.history.values import Backward, Leaf, Stack
 from gradsan.probe import private
 
 

@@ -6,8 +6,9 @@ from gradsan.repair.edits import expressions as ex
 from gradsan.repair.edits import names
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.torchfacts.operators import name_set
 
-_CONSTRUCTORS = ex.words("tensor Tensor as_tensor FloatTensor DoubleTensor")
+_CONSTRUCTORS = name_set("tensor Tensor as_tensor FloatTensor DoubleTensor")
 _WRAPPERS = _CONSTRUCTORS | {"Variable", "Parameter", "float"}
 _CUTTING_METHODS = ("detach", "item")
 # Where a keyword would come if it were passed by position.

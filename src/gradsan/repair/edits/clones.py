@@ -6,12 +6,13 @@ from gradsan.repair.edits import expressions as ex
 from gradsan.repair.edits import names
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, require
+from gradsan.torchfacts.operators import name_set
 
-_SEVERAL_VIEWS = ex.words("chunk split unbind tensor_split hsplit vsplit dsplit split_with_sizes")
+_SEVERAL_VIEWS = name_set("chunk split unbind tensor_split hsplit vsplit dsplit split_with_sizes")
 
 
 def clone_operand(request: Request) -> list[Splice]:
-    return ex.append_to_operand(request, ".clone()")
+    return ex.append_to_operand(request, "clone")
 
 
 def clone_result(request: Request) -> list[Splice]:

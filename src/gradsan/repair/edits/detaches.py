@@ -6,9 +6,10 @@ from gradsan.repair.edits import expressions as ex
 from gradsan.repair.edits import layout, names
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.torchfacts.operators import name_set
 
-_STORING = ex.words("append appendleft extend add insert put setdefault update register_buffer setattr")
-_GRAPH_FREE = ex.words("detach item tolist numpy float int len")
+_STORING = name_set("append appendleft extend add insert put setdefault update register_buffer setattr")
+_GRAPH_FREE = name_set("detach item tolist numpy float int len")
 _COLLECTIONS = (cst.BaseComp, cst.Set, cst.Lambda)
 
 
@@ -31,7 +32,7 @@ def detach(request: Request) -> list[Splice]:
 
 
 def detach_operand(request: Request) -> list[Splice]:
-    return ex.append_to_operand(request, ".detach()")
+    return ex.append_to_operand(request, "detach")
 
 
 def detach_after(request: Request) -> list[Splice]:
@@ -116,16 +117,19 @@ def _tensor_arguments(call: cst.Call, *, alone: bool) -> list[cst.BaseExpression
 
 
 def _may_be_none(tree: Tree, name: str, statement: cst.CSTNode) -> bool:
-    region = tree.scope(statement) if name.isidentifier() else tree.module
-    for mention in names.mentions(tree, region, name):
+    region, attribute = tree.scope(statement) if name.isidentifier() else tree.module, name.rpartition(".")[2]
+    # An attribute may also be set in the body of its class, or be a buffer.
+    in_class = [each for each in names.mentions(tree, region, attribute) if isinstance(tree.scope(each), cst.ClassDef)]
+    for mention in names.mentions(tree, region, name) + in_class:
         parent, around = tree.parent(mention), tree.statement(mention)
         if isinstance(parent, cst.Param) and ex.is_name(parent.default, "None"):
             return True
-        if isinstance(around, cst.Assign | cst.AnnAssign) and around.value and names.is_target(tree, mention):
-            nones = [item for item in ex.items(around.value) if ex.is_name(item, "None")]
-            if nones:
-                return True
-    # A buffer or a class attribute that starts as None.
-    attribute = name.rpartition(".")[2]
-    starts = (f'register_buffer("{attribute}", None', f"register_buffer('{attribute}', None", f" {attribute} = None")
-    return name != attribute and any(start in tree.text for start in starts)
+        is_set = isinstance(around, cst.Assign | cst.AnnAssign) and names.is_target(tree, mention)
+        if is_set and any(ex.is_name(item, "None") for item in ex.items(getattr(around, "value", None) or mention)):
+            return True
+    buffers = (call.args for call in tree.within(region, cst.Call) if ex.called(call) == "register_buffer")
+    return any(
+        getattr(args[0].value, "evaluated_value", None) == attribute and ex.is_name(args[1].value, "None")
+        for args in buffers
+        if len(args) > 1 and name != attribute
+    )

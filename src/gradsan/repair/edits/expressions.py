@@ -5,17 +5,12 @@ import libcst as cst
 from gradsan.repair.edits.names import qualified
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, Tree, expect, require
-
-
-def words(text: str) -> frozenset[str]:
-    """For tables of names, which would take a line each as literals."""
-    return frozenset(text.split())
-
+from gradsan.torchfacts.operators import name_set
 
 REFERENCES = (cst.Name, cst.Attribute, cst.Subscript)
 _PRIMARIES = (*REFERENCES, cst.Call)
 # Methods and attributes whose result may share the receiver's memory.
-_ALIASING = words(
+_ALIASING = name_set(
     "detach data cpu cuda to float double half bfloat16 type type_as contiguous numpy view view_as reshape reshape_as "
     "flatten unflatten ravel squeeze unsqueeze transpose permute movedim swapaxes t T mT expand expand_as narrow "
     "select diagonal real"
@@ -143,7 +138,7 @@ def drop_arguments(tree: Tree, call: cst.Call, dropped: list[cst.Arg]) -> list[S
     return splices
 
 
-def append_to_operand(request: Request, suffix: str) -> list[Splice]:
+def append_to_operand(request: Request, method: str) -> list[Splice]:
     """Call a method on the operand that the option `text`, or else `index`, picks."""
     tree = request.tree
     operands = _operands(tree, request.node if isinstance(request.node, cst.AugAssign) else request.expression)
@@ -155,8 +150,8 @@ def append_to_operand(request: Request, suffix: str) -> list[Splice]:
     for operand in chosen:
         written = operand is getattr(tree.parent(operand), "target", None) or is_in_place(next_in_chain(tree, operand))
         require(not written, "the write would go to the copy")
-        require(not tree.code(operand).endswith(suffix), "done already")
-    return [splice for operand in chosen for splice in append(tree, operand, suffix)]
+        require(called(operand) != method, "done already")
+    return [splice for operand in chosen for splice in append(tree, operand, f".{method}()")]
 
 
 def items(node: cst.BaseExpression) -> list[cst.BaseExpression]:

@@ -1,8 +1,5 @@
 """Edits inside a custom autograd Function, which keep forward and backward in step."""
 
-# libcst's abstract classes are passed only to isinstance.
-# mypy: disable-error-code="type-abstract"
-
 import libcst as cst
 
 from gradsan.repair.edits import expressions as ex
@@ -92,8 +89,8 @@ def reshape_gradient(request: Request) -> list[Splice]:
             return ex.append(tree, value, f".{how}({name}.shape)")
     require(not _methods(tree, value, "setup_context"), "forward has no ctx")
     store = f"{_context(forward)}.{like}_shape = {like}.shape"
-    insertion = _at_top(tree, forward, store)
-    stores = [] if store in tree.code(forward) else [insertion]
+    is_stored = store in map(tree.code, tree.within(forward, cst.Assign))
+    stores = [] if is_stored else [_at_top(tree, forward, store)]
     return stores + ex.append(tree, value, f".{how}({_context(backward)}.{like}_shape)")
 
 

@@ -1,8 +1,5 @@
 """What a file's names refer to, and where they are read and bound."""
 
-# libcst's abstract classes are passed only to isinstance.
-# mypy: disable-error-code="type-abstract"
-
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
@@ -47,8 +44,8 @@ def torch_name(tree: Tree) -> tuple[str, list[Splice]]:
             return name, []
     for index, statement in enumerate(tree.module.body):
         first = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else statement
-        code = tree.code(first)
-        if not (index == 0 and is_docstring(statement)) and not code.startswith("from __future__"):
+        is_future = isinstance(first, cst.ImportFrom) and getattr(first.module, "value", None) == "__future__"
+        if not (index == 0 and is_docstring(statement)) and not is_future:
             start = tree.line_start(tree.start((getattr(statement, "decorators", None) or [statement])[0]))
             return "torch", [Splice(start, start, "import torch\n")]
     return "torch", []

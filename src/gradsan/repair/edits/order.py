@@ -1,8 +1,5 @@
 """Edits that change when a statement runs."""
 
-# libcst's abstract classes are passed only to isinstance.
-# mypy: disable-error-code="type-abstract"
-
 from collections.abc import Sequence
 
 import libcst as cst

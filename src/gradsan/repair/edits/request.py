@@ -1,8 +1,5 @@
 """What an edit is given."""
 
-# libcst's abstract classes are passed only to isinstance.
-# mypy: disable-error-code="type-abstract"
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

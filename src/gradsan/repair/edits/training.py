@@ -1,8 +1,5 @@
 """Edits of the training loop and of what the optimizer sees."""
 
-# libcst's abstract classes are passed only to isinstance.
-# mypy: disable-error-code="type-abstract"
-
 import libcst as cst
 
 from gradsan.repair.edits import expressions as ex

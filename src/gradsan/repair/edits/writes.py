@@ -6,13 +6,14 @@ from gradsan.repair.edits import expressions as ex
 from gradsan.repair.edits import layout, names
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Declined, Splice, Tree, expect, require
+from gradsan.torchfacts.operators import name_set
 
 # These have no out-of-place twin with the same meaning, so they write to a clone instead.
-_NO_TWIN = ex.words(
+_NO_TWIN = name_set(
     "copy_ fill_ zero_ fill_diagonal_ normal_ uniform_ bernoulli_ random_ exponential_ geometric_ cauchy_ log_normal_ "
     "apply_ map_"
 )
-_NOT_VALUES = ex.words("requires_grad_ detach_ set_ resize_ resize_as_ share_memory_ rename_")
+_NOT_VALUES = name_set("requires_grad_ detach_ set_ resize_ resize_as_ share_memory_ rename_")
 # Where `inplace` comes among the positional arguments.
 _INPLACE_POSITION = {
     name: position
@@ -29,19 +30,9 @@ _INPLACE_POSITION = {
     for name in group.split()
 }
 _PRECEDENCE = {
-    "|": 1,
-    "^": 2,
-    "&": 3,
-    "<<": 4,
-    ">>": 4,
-    "+": 5,
-    "-": 5,
-    "*": 6,
-    "/": 6,
-    "//": 6,
-    "%": 6,
-    "@": 6,
-    "**": 7,
+    operator: level
+    for level, group in enumerate(["|", "^", "&", "<< >>", "+ -", "* / // % @", "**"], 1)
+    for operator in group.split()
 }
 
 

@@ -1,8 +1,7 @@
 from gradsan.findings.model import Finding, Severity
 from gradsan.history.evidence import FailedCheckpoint, Recomputed
 from gradsan.history.failures import Failure
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Leaf, Value
+from gradsan.history.values import Leaf, Stack, Value
 from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.cuts import REENTRANT, cut_words, suggest_joining
 from gradsan.rules.shared.story import Story
@@ -19,9 +18,8 @@ SAME_BOTH_TIMES = (
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
     for failed in failure.all(FailedCheckpoint)[-1:]:
-        story = Story(
-            NAME, "a checkpointed function does something else when it is run again", failed.stack, failure.step
-        )
+        message = "a checkpointed function does something else when it is run again"
+        story = Story(NAME, message, failed.stack, failure.step)
         story.then(failed.stack, "this runs it once now, and again during backward")
         story.then(failure.stack, "the second run saves other tensors than the first, so PyTorch raises", failure.step)
         if (shapes := failure.kinds.get(ErrorKind.TWO_SHAPES)) and shapes[0] != shapes[1]:
@@ -35,9 +33,8 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     no_output = ErrorKind.CHECKPOINT_WITHOUT_OUTPUT in failure.kinds
     problem = "returns nothing that requires grad" if no_output else "cannot serve `autograd.grad` or `inputs=`"
     story = Story(NAME, f"a reentrant checkpoint {problem}", call.stack, failure.step)
-    story.then(call.stack, "this checkpoint runs a backward of its own").then(
-        failure.stack, "this reaches it, and raises"
-    )
+    story.then(call.stack, "this checkpoint runs a backward of its own")
+    story.then(failure.stack, "this reaches it, and raises")
     suggest_joining(story, call)
     return [story.finding]
 
@@ -56,14 +53,12 @@ class Recomputations(Detector):
         message = "a checkpointed function gives other values when it is run again, so its gradients are wrong"
         story = Story(NAME, message, event.checkpoint, event.step)
         story.then(event.checkpoint, "this runs it once now, and again during backward")
-        story.then(
-            event.backward.stack if event.backward else (), "this differentiates the second run, without an error"
-        )
+        if event.backward is not None:
+            story.then(event.backward.stack, "this differentiates the second run, without an error")
         story.note(f"a {event.description} tensor differs by {event.difference:.0%} between the two runs")
         if getattr(innermost(event.checkpoint).keyword("preserve_rng_state"), "value", None) is False:
-            story.help(
-                "draw the same random numbers in both runs", "drop-keyword", event.checkpoint, name="preserve_rng_state"
-            )
+            advice = "draw the same random numbers in both runs"
+            story.help(advice, "drop-keyword", event.checkpoint, name="preserve_rng_state")
         self.context.report(story.help(SAME_BOTH_TIMES).finding)
 
 
@@ -78,17 +73,12 @@ RULE = Rule(
         The reentrant form (`use_reentrant=True`) has more limits. It builds no graph when none of its inputs
         requires grad, as after a frozen embedding, and it cannot serve `autograd.grad`.
     """,
-    faulty="""
+    example="""
         from torch.utils.checkpoint import checkpoint
 
         block = nn.Linear(2, 2)
-        checkpoint(block, torch.randn(3, 2), use_reentrant=True).sum().backward()
-    """,
-    repaired="""
-        from torch.utils.checkpoint import checkpoint
-
-        block = nn.Linear(2, 2)
-        checkpoint(block, torch.randn(3, 2), use_reentrant=False).sum().backward()
+      - checkpoint(block, torch.randn(3, 2), use_reentrant=True).sum().backward()
+      + checkpoint(block, torch.randn(3, 2), use_reentrant=False).sum().backward()
     """,
     leaves_alone="Dropout inside a checkpoint, whose random state PyTorch restores.",
     cannot_see="""

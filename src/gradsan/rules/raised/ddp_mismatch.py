@@ -34,20 +34,17 @@ def _tell_twice(failure: Failure, twice: Sequence[Leaf], context: Context) -> Fi
     if checkpoints:
         # The forward pass of a checkpoint shows which parameters it uses, though it builds no graph.
         uses = [c for c in context.history.calls() if c.grad_off is not None and any(i.leaf in twice for i in c.inputs)]
-        counts = Counter(
-            call.stack for call in checkpoints if any(use.stack[-len(call.stack) :] == call.stack for use in uses)
-        )
-        counts = counts or Counter(call.stack for call in checkpoints)
+        stacks = [call.stack for call in checkpoints]
+        counts = Counter(stack for stack in stacks if any(use.stack[-len(stack) :] == stack for use in uses))
+        counts = counts or Counter(stacks)
         call = next(call for call in checkpoints if call.stack == counts.most_common(1)[0][0])
         story = Story(NAME, message, call.stack, failure.step)
         story.then(call.stack, "each reentrant checkpoint delivers its own gradient for the parameters that it uses")
-        suggest_joining(
-            story.then(outer.stack if outer else (), "the second one arrives in this backward, which raises"), call
-        )
+        story.then(outer.stack if outer else (), "the second one arrives in this backward, which raises")
+        suggest_joining(story, call)
         return story.finding
-    earlier = [
-        b for b in context.history.backwards if b.accumulates and b.step == failure.step and b is not failure.backward
-    ]
+    passes = (each for each in context.history.backwards if each.accumulates and each.step == failure.step)
+    earlier = [each for each in passes if each is not failure.backward]
     uses = [call for call in ancestors(outer.roots if outer else ()) if any(i.leaf in twice for i in call.inputs)]
     cause = earlier[-1].stack if earlier else max(uses, key=lambda call: call.clock).stack if uses else failure.stack
     story = Story(NAME, message, cause, failure.step)
@@ -60,9 +57,7 @@ def _tell_unused(failure: Failure, model: Replicated, context: Context) -> list[
     history = context.history
     passes = [backward for backward in history.backwards if backward.accumulates]
     last = next((backward for backward in reversed(passes) if backward.outer is None), None)
-    listed = [
-        int(index) for indices in failure.kinds.get(ErrorKind.DDP_UNUSED_INDICES, ()) for index in indices.split()
-    ]
+    listed = list(map(int, " ".join(failure.kinds.get(ErrorKind.DDP_UNUSED_INDICES, ())).split()))
     reached = {leaf for backward in passes if last and last in (backward, backward.outer) for leaf in backward.reached}
     if listed and max(listed) < len(model.leaves):
         unused = [model.leaves[index] for index in listed]
@@ -70,15 +65,13 @@ def _tell_unused(failure: Failure, model: Replicated, context: Context) -> list[
         unused = [leaf for leaf in model.leaves if leaf not in reached]
     if not unused:
         return []
-    cut = next(
-        (c for c in cuts_before(last.roots if last else (), history) if set(leaves_behind(c)) & set(unused)), None
-    )
+    cuts = cuts_before(last.roots if last else (), history)
+    cut = next((cut for cut in cuts if set(leaves_behind(cut)) & set(unused)), None)
     since = passes[-2].clock if len(passes) > 1 else 0
-    use = next(
-        (c for c in history.calls() if c.clock > since and c.tracked and any(i.leaf in unused for i in c.inputs)), None
-    )
-    born = unused[0].born[:1] != model.stack[:1] and unused[0].born
-    cause = cut.stack if cut else use.stack if use else born or model.stack
+    calls = (call for call in history.calls() if call.clock > since and call.tracked)
+    use = next((call for call in calls if any(source.leaf in unused for source in call.inputs)), None)
+    made_at = unused[0].made_at[:1] != model.stack[:1] and unused[0].made_at
+    cause = cut.stack if cut else use.stack if use else made_at or model.stack
     message = f"DistributedDataParallel waits for a gradient that never comes, for {leaves_words(unused, context)}"
     story = Story(NAME, message, cause, failure.step)
     if not (cut or use):
@@ -105,18 +98,11 @@ RULE = Rule(
         runs in two reentrant checkpoints, backward raises "mark a variable ready only once". PyTorch gives the
         parameter's number; gradsan gives its name and line.
     """,
-    faulty="""
+    example="""
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
         model = nn.Linear(2, 1)
-        model.spare = nn.Linear(2, 1)
-        model = nn.parallel.DistributedDataParallel(model)
-        for step in range(2):
-            model(torch.randn(3, 2)).sum().backward()
-    """,
-    repaired="""
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-        model = nn.Linear(2, 1)
-        model.spare = nn.Linear(2, 1).requires_grad_(False)
+      - model.spare = nn.Linear(2, 1)
+      + model.spare = nn.Linear(2, 1).requires_grad_(False)
         model = nn.parallel.DistributedDataParallel(model)
         for step in range(2):
             model(torch.randn(3, 2)).sum().backward()

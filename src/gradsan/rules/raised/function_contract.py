@@ -39,13 +39,8 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
 def _find(codes: list[CodeType], wanted: Callable[[ast.AST], bool], failure: Failure) -> Syntax:
     """The last wanted node of these methods, or else their `def`."""
     definitions = [definition_of(code) for code in codes]
-    found = [
-        d.at(n)
-        for d in definitions
-        if d.node
-        for n in own_nodes(d.node)
-        if isinstance(n, ast.expr | ast.stmt) and wanted(n)
-    ]
+    nodes = ((each, node) for each in definitions if each.node for node in own_nodes(each.node))
+    found = [each.at(node) for each, node in nodes if isinstance(node, ast.expr | ast.stmt) and wanted(node)]
     return found[-1] if found else definitions[0] if definitions else innermost(failure.stack)
 
 
@@ -76,9 +71,8 @@ def _tell_forward(failure: Failure, function: Function) -> Finding:
         cause = _find(function.forwards, _call_to("mark_dirty"), failure)
         label = "this declares a write in place; each such input must really be written, and be returned"
         story = _story(failure, function, "marks an input as dirty wrongly", cause, label)
-        return story.help(
-            "if forward leaves its inputs as they were, do not mark them", "remove-statement", cause
-        ).finding
+        story.help("if forward leaves its inputs as they were, do not mark them", "remove-statement", cause)
+        return story.finding
     cause = _find(function.forwards, lambda _: False, failure)
     story = _story(failure, function, "does not follow the Function protocol", cause, _first_line(failure))
     return story.help("define `forward` and `backward` as static methods, and call `apply` on the class").finding
@@ -92,9 +86,8 @@ def _tell_returned(failure: Failure, function: Function) -> Finding:
         label = f"the gradient for {f'`{name}`' if name else f'input {index + 1}'} has shape {got}, not {wanted}"
         story = _story(failure, function, "returns a gradient of the wrong shape", cause, label)
         if _size(got) == _size(wanted):
-            story.help(
-                "give it the input's shape", "reshape-gradient", cause, index=str(index), like=name, how="reshape"
-            )
+            message = "give it the input's shape"
+            story.help(message, "reshape-gradient", cause, index=str(index), like=name, how="reshape")
         else:
             message = "sum it over the dimensions that forward broadcast; or check the order of the gradients"
             story.help(message, "reshape-gradient", cause, index=str(index), like=name, how="sum_to_size")
@@ -102,13 +95,11 @@ def _tell_returned(failure: Failure, function: Function) -> Finding:
     if count := failure.kinds.get(ErrorKind.GRADIENT_COUNT):
         label = f"this gives {count[1]}, and forward took {count[0]} arguments"
         story = _story(failure, function, "returns the wrong number of gradients", cause, label)
-        return story.help(
-            "return one for each argument, None where there is none", "return-none", cause, count=count[0]
-        ).finding
+        story.help("return one for each argument, None where there is none", "return-none", cause, count=count[0])
+        return story.finding
     story = _story(failure, function, "returns a gradient that does not fit its input", cause, _first_line(failure))
-    return story.help(
-        "return one tensor for each argument of forward, in order, and None for what is no tensor"
-    ).finding
+    story.help("return one tensor for each argument of forward, in order, and None for what is no tensor")
+    return story.finding
 
 
 def _size(shape: str) -> int:
@@ -130,9 +121,8 @@ def _tell_backward(failure: Failure, function: Function) -> Finding:
     inside = next((entry for entry in failure.raised_at if entry.code is function.backward), None)
     cause = innermost((inside,)) if inside else definition_of(function.backward)
     story = _story(failure, function, "fails in its backward", cause, f"{failure.type_name}: {_first_line(failure)}")
-    return story.help(
-        "backward takes one gradient for each output of forward, and finds in `ctx` only what forward put there"
-    ).finding
+    story.help("backward takes one gradient for each output of forward, and finds in `ctx` only what forward put there")
+    return story.finding
 
 
 def _tell_once(failure: Failure) -> list[Finding]:
@@ -166,7 +156,7 @@ RULE = Rule(
         - `mark_dirty` is only for inputs that forward really writes, and it must return them.
         - `once_differentiable` forbids second derivatives, such as gradient penalties.
     """,
-    faulty="""
+    example="""
         class Scale(torch.autograd.Function):
             @staticmethod
             def forward(ctx, x, factor):
@@ -175,20 +165,8 @@ RULE = Rule(
 
             @staticmethod
             def backward(ctx, grad):
-                return grad * ctx.factor
-
-        Scale.apply(torch.ones(2, requires_grad=True), 3.0).sum().backward()
-    """,
-    repaired="""
-        class Scale(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, x, factor):
-                ctx.factor = factor
-                return x * factor
-
-            @staticmethod
-            def backward(ctx, grad):
-                return grad * ctx.factor, None
+      -         return grad * ctx.factor
+      +         return grad * ctx.factor, None
 
         Scale.apply(torch.ones(2, requires_grad=True), 3.0).sum().backward()
     """,

@@ -28,9 +28,8 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         return []
     findings: dict[object, Finding] = {}
     for tie, user in _ties(failure, oldest, first, makers, context)[:_MOST_TIES]:
-        carried = find_carried(
-            tie.sequence, makers.get(tie.sequence), makers.get(user.sequence) if user else None, failure.stack, context
-        )
+        sides = makers.get(tie.sequence), makers.get(user.sequence) if user else None
+        carried = find_carried(tie.sequence, *sides, failure.stack, context)
         finding = _tell(failure, first, tie, carried, context)
         stale = (node for node in _below(tie) if node.is_freed)
         finding.graph = around_nodes(failure, {max(stale, key=lambda n: n.sequence, default=oldest): FREED}, context)
@@ -102,9 +101,8 @@ def _tell(failure: Failure, first: Backward, tie: Node, carried: Carried | None,
     story.then(carried.used, f"{name} ties the new loss to the old graph", failure.step)
     story.then(failure.stack, _RAISES, failure.step)
     if updated:
-        story.note(
-            f"`retain_graph=True` is no cure: {leaves_words(updated, context)} changed since that graph was built"
-        )
+        names = leaves_words(updated, context)
+        story.note(f"`retain_graph=True` is no cure: {names} changed since that graph was built")
     if carried.value in first.roots:
         message = f"{name} is the loss of the step before: start it from 0 in each step"
         return story.help(message, "reset-after", failure.stack, name=carried.keeper.name).finding
@@ -182,22 +180,13 @@ RULE = Rule(
         PyTorch suggests `retain_graph=True` every time. Across an update it gives another error, or a gradient
         at stale values.
     """,
-    faulty="""
+    example="""
         cell = nn.RNNCell(2, 3)
         optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
         state = torch.zeros(1, 3)
         for step in range(3):
-            state = cell(torch.randn(1, 2), state)
-            optimizer.zero_grad()
-            state.sum().backward()
-            optimizer.step()
-    """,
-    repaired="""
-        cell = nn.RNNCell(2, 3)
-        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
-        state = torch.zeros(1, 3)
-        for step in range(3):
-            state = cell(torch.randn(1, 2), state.detach())
+      -     state = cell(torch.randn(1, 2), state)
+      +     state = cell(torch.randn(1, 2), state.detach())
             optimizer.zero_grad()
             state.sum().backward()
             optimizer.step()

@@ -29,9 +29,8 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         story.help("`no_grad` makes ordinary tensors", "replace-name", switch[0], old="inference_mode", new="no_grad")
     if value.op is not UNSEEN:
         story.then(cause, "this makes an inference tensor", value.step)
-    story.then(
-        cause if value.op is UNSEEN else failure.stack, f"here it would be {use}, so PyTorch raises", failure.step
-    )
+    raising = f"here it would be {use}, so PyTorch raises"
+    story.then(cause if value.op is UNSEEN else failure.stack, raising, failure.step)
     if switch is None:
         story.help("if a trainer validates in inference mode, switch that off: `inference_mode=False` in Lightning")
     return [story.help("`.clone()` it outside inference mode, or make it beforehand").finding]
@@ -47,13 +46,9 @@ RULE = Rule(
 
         Use `torch.no_grad()` there, or clone the tensor outside inference mode.
     """,
-    faulty="""
-        with torch.inference_mode():
-            table = torch.rand(3)
-        (torch.ones(3, requires_grad=True) * table).sum().backward()
-    """,
-    repaired="""
-        with torch.no_grad():
+    example="""
+      - with torch.inference_mode():
+      + with torch.no_grad():
             table = torch.rand(3)
         (torch.ones(3, requires_grad=True) * table).sum().backward()
     """,

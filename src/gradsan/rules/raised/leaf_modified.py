@@ -28,19 +28,19 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     writing.tell_option(story)
     if leaf is not None:
         kind = "parameter" if leaf.is_parameter else "leaf that requires grad"
-        story.then(leaf.born, f"this makes a {kind}, {leaf.description}")
+        story.then(leaf.made_at, f"this makes a {kind}, {leaf.description}")
     writing.tell(story, "this would overwrite it while grad is on, so PyTorch raises", context)
     # Adding a term that has a graph is part of the forward pass. Anything else sets or updates the leaf.
     takes_graph = any(operand.value.tracked and operand.storage != write.storage for operand in failure.operands)
     is_trained = leaf is not None and (leaf.is_parameter or bool(leaf.optimizers))
     is_forward = write.module is not None or (takes_graph and (not is_trained or _is_used_on(writing)))
     if not is_forward:
-        story.help(
-            "an initialisation or an update is no part of the graph: do it with grad off", "no-grad", writing.syntax
-        )
-    born = innermost(leaf.born if leaf else ())
-    if is_forward and not is_trained and born.keyword("requires_grad"):
-        story.help("an accumulator gets its graph from what is added to it", "drop-keyword", born, name="requires_grad")
+        advice = "an initialisation or an update is no part of the graph: do it with grad off"
+        story.help(advice, "no-grad", writing.syntax)
+    made_at = innermost(leaf.made_at if leaf else ())
+    if is_forward and not is_trained and made_at.keyword("requires_grad"):
+        advice = "an accumulator gets its graph from what is added to it"
+        story.help(advice, "drop-keyword", made_at, name="requires_grad")
     writing.suggest_new_tensor(story)
     return [story.finding]
 
@@ -64,14 +64,11 @@ RULE = Rule(
         Put an initialisation or a hand-written update under `torch.no_grad()`. In a forward pass, write to a new
         tensor. An accumulator needs no `requires_grad=True`: it gets its graph from what is added to it.
     """,
-    faulty="""
+    example="""
         layer = nn.Linear(2, 2)
-        layer.weight.normal_(std=0.02)
-    """,
-    repaired="""
-        layer = nn.Linear(2, 2)
-        with torch.no_grad():
-            layer.weight.normal_(std=0.02)
+      - layer.weight.normal_(std=0.02)
+      + with torch.no_grad():
+      +     layer.weight.normal_(std=0.02)
     """,
     leaves_alone="Writes under `no_grad`, and `torch.nn.init`.",
     cannot_see="Where a leaf was made, if that was before watching began.",

@@ -60,7 +60,7 @@ def _tell_cut(failure: Failure, cut: Value, leaves: list[Leaf], context: Context
 def _tell_frozen(failure: Failure, frozen: list[Leaf], context: Context) -> Finding:
     meant = [leaf for leaf in frozen if leaf.optimizers] or frozen
     latest = max(meant, key=lambda leaf: leaf.frozen_by.clock if leaf.frozen_by else 0)
-    cause = innermost(latest.frozen_at or latest.born or failure.stack)
+    cause = innermost(latest.frozen_at or latest.made_at or failure.stack)
     story = Story(NAME, "the loss has no graph, because every parameter behind it is frozen", cause, failure.step)
     together = [leaf for leaf in meant if leaf.frozen_at[:1] == latest.frozen_at[:1]]
     _raises(story.then(cause, f"this freezes {leaves_words(together, context)}"), failure).note(_NO_CURE)
@@ -102,15 +102,11 @@ RULE = Rule(
 
         `loss.requires_grad_()` silences the error, and trains nothing.
     """,
-    faulty="""
+    example="""
         model = nn.Linear(2, 1)
         terms = [model(torch.randn(2)).sum() for _ in range(3)]
-        torch.tensor(terms).sum().backward()
-    """,
-    repaired="""
-        model = nn.Linear(2, 1)
-        terms = [model(torch.randn(2)).sum() for _ in range(3)]
-        torch.stack(terms).sum().backward()
+      - torch.tensor(terms).sum().backward()
+      + torch.stack(terms).sum().backward()
     """,
     leaves_alone="Cuts that the loss does not depend on.",
     cannot_see="What Python and NumPy do with plain numbers. That part of the path is read from the source.",

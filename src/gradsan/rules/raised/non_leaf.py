@@ -29,16 +29,15 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         carried = carried if carried and carried.keeper.is_store and value.op is not UNSEEN else None
         cause = carried.keeper.syntax if carried else innermost(value.stack)
         name = quoted(carried.keeper.name if carried else value_name(value, context))
-        story = Story(
-            NAME, f"{name} is the result of an operation, not a leaf, so it {consequence}", cause, failure.step
-        )
+        message = f"{name} is the result of an operation, not a leaf, so it {consequence}"
+        story = Story(NAME, message, cause, failure.step)
         if carried:
             carried.tell(story)
             suggest_detaching(story, carried)
         else:
             leaf = next((source.leaf for source in ancestors(value.inputs) if source.leaf and source.tracked), None)
-            if leaf is not None and innermost(leaf.born).place.line != cause.place.line:
-                story.then(leaf.born, "this is the leaf, where the gradient ends up")
+            if leaf is not None and innermost(leaf.made_at).place.line != cause.place.line:
+                story.then(leaf.made_at, "this is the leaf, where the gradient ends up")
             story.then(cause, f"{op_words(value.op.name)} makes a new tensor from it, with a graph", value.step)
             if kind in {ErrorKind.NON_LEAF_OPTIMIZED, ErrorKind.NON_LEAF_GRAD_READ}:
                 story.help("make the leaf last", "make-leaf", cause)
@@ -61,12 +60,9 @@ RULE = Rule(
 
         Make the leaf last, after casts and scaling. Store activations detached.
     """,
-    faulty="""
-        weight = torch.randn(3, requires_grad=True) * 0.01
-        optimizer = torch.optim.SGD([weight], lr=0.1)
-    """,
-    repaired="""
-        weight = (torch.randn(3) * 0.01).requires_grad_()
+    example="""
+      - weight = torch.randn(3, requires_grad=True) * 0.01
+      + weight = (torch.randn(3) * 0.01).requires_grad_()
         optimizer = torch.optim.SGD([weight], lr=0.1)
     """,
     leaves_alone="Reading the None `.grad` of a non-leaf, unless the program then fails on it.",

@@ -4,9 +4,8 @@ from gradsan.common.units import size_words
 from gradsan.findings.model import Finding
 from gradsan.history.events import Update, Write
 from gradsan.history.failures import Failure, Node, Overwritten
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import Value
+from gradsan.history.values import Stack, Value
 from gradsan.rules.base import Context, RepairCheck, Rule
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import KEEP_VALUES, Story
@@ -141,19 +140,14 @@ def suggest_keeping(
     if maker is not None and saved.name.startswith("result"):
         # A call such as `model(x)` goes on after the operation that saved.
         if not any(call.stack == maker.stack and maker in call.inputs for call in context.history.calls()):
-            story.help(
-                f"leave the saved result alone and go on with a copy{cost}",
-                "clone-result",
-                maker.stack,
-                goal=KEEP_VALUES,
-            )
+            advice = f"leave the saved result alone and go on with a copy{cost}"
+            story.help(advice, "clone-result", maker.stack, goal=KEEP_VALUES)
     elif maker is not None:
         for syntax in split_at_common_function(maker.stack, writing.write.stack)[0][:: max(len(maker.stack) - 1, 1)]:
             if isinstance(syntax.node, ast.Call | ast.BinOp):
                 index = _operand_index(maker, saved, writing.write)
-                story.help(
-                    f"save a copy{cost}", "clone-operand", syntax, text=writing.name, index=index, goal=KEEP_VALUES
-                )
+                advice = f"save a copy{cost}"
+                story.help(advice, "clone-operand", syntax, text=writing.name, index=index, goal=KEEP_VALUES)
     write_frames, backward_frames = split_at_common_function(writing.write.stack, backward)
     if write_frames and backward_frames:
         story.help("write after backward", "move-after", write_frames[-1], backward_frames[-1], goal=KEEP_VALUES)
@@ -196,9 +190,8 @@ def suggest_reordering(story: Story, update: Update | Write, backward: Stack, co
 
 def _tell_unseen(failure: Failure, node: Node, saved: Overwritten, maker: Value | None) -> Finding:
     cause = innermost(maker.stack if maker else failure.stack).inferred()
-    story = Story(
-        NAME, "a tensor is overwritten before backward reads it, by a write that was not seen", cause, failure.step
-    )
+    message = "a tensor is overwritten before backward reads it, by a write that was not seen"
+    story = Story(NAME, message, cause, failure.step)
     saving = saving_words(node.name, saved.name, saved.description, maker)
     if maker is None:
         story.note(saving).then(cause, _NEEDED, failure.step)
@@ -220,16 +213,11 @@ RULE = Rule(
         Write to a new tensor, or write after backward. Do not write through `.data`: that hides the error and
         leaves the gradient wrong.
     """,
-    faulty="""
+    example="""
         x = torch.randn(4, requires_grad=True)
         h = torch.sigmoid(x)
-        h += x
-        h.sum().backward()
-    """,
-    repaired="""
-        x = torch.randn(4, requires_grad=True)
-        h = torch.sigmoid(x)
-        h = h + x
+      - h += x
+      + h = h + x
         h.sum().backward()
     """,
     leaves_alone="Writes to tensors that nothing saved, and writes before the save or after the backward.",

@@ -21,11 +21,9 @@ RULE = Rule(
         An error came from autograd, or from code that backward ran, and no rule found its cause. The place shown
         is where it was raised. It is reported so that such a run never looks clean.
     """,
-    faulty="""
-        (torch.ones(3, requires_grad=True) * 2).backward()
-    """,
-    repaired="""
-        (torch.ones(3, requires_grad=True) * 2).sum().backward()
+    example="""
+      - (torch.ones(3, requires_grad=True) * 2).backward()
+      + (torch.ones(3, requires_grad=True) * 2).sum().backward()
     """,
     leaves_alone="Errors that have nothing to do with autograd, such as shapes that do not match in forward.",
     cannot_see="The cause.",

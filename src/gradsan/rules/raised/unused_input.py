@@ -39,11 +39,10 @@ def _tell(failure: Failure, value: Value, context: Context) -> Finding:
     in_use = set(used)
     original = next((source for source in ancestors(value.inputs) if source in in_use), None)
     if original is None or value.op is UNSEEN:
-        cause = (value.leaf.born if value.leaf else ()) or value.stack
+        cause = (value.leaf.made_at if value.leaf else ()) or value.stack
         story = Story(NAME, f"{name} has no part in the output", cause, failure.step)
-        story.then(cause, "this is made, but the output is not computed from it").then(
-            failure.stack, _RAISES, failure.step
-        )
+        story.then(cause, "this is made, but the output is not computed from it")
+        story.then(failure.stack, _RAISES, failure.step)
         message = "if that is intended, accept None as its gradient"
         return story.help(message, "set-keyword", failure.stack, name="allow_unused", value="True").finding
     user = min((call for call in used if original in call.inputs), key=lambda call: call.clock, default=None)
@@ -51,17 +50,12 @@ def _tell(failure: Failure, value: Value, context: Context) -> Finding:
     is_bypassed = user is not None and any(other.stack == value.stack and other.op is value.op for other in used)
     cause = user.stack if user and is_bypassed else value.stack
     is_late = value.leaf is not None and original() is value()
-    message = (
-        f"{name} requires grad only after the output was computed"
-        if is_late
-        else f"{name} is a stand-in: the output was computed from its original"
-    )
+    if is_late:
+        message, made = f"{name} requires grad only after the output was computed", "`requires_grad` is set here"
+    else:
+        message = f"{name} is a stand-in: the output was computed from its original"
+        made = f"{op_words(value.op.name)} makes a new tensor, which the output does not use"
     story = Story(NAME, message, cause, failure.step)
-    made = (
-        "`requires_grad` is set here"
-        if is_late
-        else f"{op_words(value.op.name)} makes a new tensor, which the output does not use"
-    )
     events = [(value, made), *([(user, "the output is computed from the original")] if user else [])]
     for call, label in sorted(events, key=lambda event: event[0].clock):
         story.then(call.stack, label, call.step)
@@ -81,15 +75,11 @@ RULE = Rule(
 
         `allow_unused=True` is right only when the output truly does not depend on that input.
     """,
-    faulty="""
+    example="""
         points = torch.rand(5, 2, requires_grad=True)
         height = points.square().sum()
-        slope = torch.autograd.grad(height, points[:, 0])
-    """,
-    repaired="""
-        points = torch.rand(5, 2, requires_grad=True)
-        height = points.square().sum()
-        slope = torch.autograd.grad(height, points)[0][:, 0]
+      - slope = torch.autograd.grad(height, points[:, 0])
+      + slope = torch.autograd.grad(height, points)[0][:, 0]
     """,
     leaves_alone="Calls with `allow_unused=True`.",
     cannot_see="Cuts inside compiled code or TorchScript.",

@@ -42,9 +42,8 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     if view is not None and view.op is not UNSEEN and not is_told:
         maker = "a full backward hook" if view.op.name.startswith(MODULE_HOOK) else op_words(view.op.name)
         story.then(view.stack, f"{maker} returns a view whose graph cannot be rewritten", view.step)
-    writing.tell(
-        story, "this writes to the memory that it views" if is_late else "this writes to it, and raises", context
-    )
+    label = "this writes to the memory that it views" if is_late else "this writes to it, and raises"
+    writing.tell(story, label, context)
     if is_late:
         story.then(failure.stack, "this uses the view, and raises", failure.step)
     if ErrorKind.VIEW_FROM_NO_GRAD in failure.kinds and not is_late:
@@ -75,14 +74,10 @@ RULE = Rule(
 
         Write to a new tensor, or clone the view first.
     """,
-    faulty="""
+    example="""
         mean, spread = nn.Linear(2, 4)(torch.randn(3, 2)).chunk(2, dim=1)
-        spread.clamp_(-1, 1)
-        (mean * spread).sum().backward()
-    """,
-    repaired="""
-        mean, spread = nn.Linear(2, 4)(torch.randn(3, 2)).chunk(2, dim=1)
-        spread = spread.clamp(-1, 1)
+      - spread.clamp_(-1, 1)
+      + spread = spread.clamp(-1, 1)
         (mean * spread).sum().backward()
     """,
     leaves_alone="Writes to ordinary slices and reshapes.",

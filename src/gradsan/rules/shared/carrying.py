@@ -3,9 +3,8 @@
 import ast
 from dataclasses import dataclass
 
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors, unaliased
-from gradsan.history.values import Value
+from gradsan.history.values import Stack, Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.story import DETACH, Story
 from gradsan.rules.shared.words import quoted, written_name
@@ -36,9 +35,8 @@ class Carried:
         made = innermost(self.value.stack) if self.value else self.keeper.syntax
         if self.keeper.stored and made.scope is self.keeper.syntax.scope:
             story.then(made, f"`{self.keeper.stored}` is computed with a graph", step)
-        story.then(
-            self.keeper.syntax, f"{quoted(self.keeper.name, 'this')} keeps the value together with its graph", step
-        )
+        name = quoted(self.keeper.name, "this")
+        story.then(self.keeper.syntax, f"{name} keeps the value together with its graph", step)
 
 
 def find_carried(
@@ -70,14 +68,8 @@ def find_carried(
         keeper = Keeper(syntax, written_name(innermost(value.stack)), is_store=True)
     is_data = any(map(_takes_batch, ancestors([value], across_cuts=False)))
     in_tuple = holders.get((keeper.name or "").rpartition(".")[2], False)
-    is_repeated = any(
-        call is not value
-        and call.stack == value.stack
-        and call.op is value.op
-        and call.first != value.first
-        and call.step == value.step
-        for call in ancestors([value])
-    )
+    twins = (call for call in ancestors([value]) if call.stack == value.stack and call.op is value.op)
+    is_repeated = any(twin.first != value.first and twin.step == value.step for twin in twins)
     return Carried(value, keeper, used, in_tuple, bool(again), is_data, is_repeated)
 
 
@@ -111,21 +103,14 @@ def suggest_detaching(story: Story, carried: Carried, backward: Stack = ()) -> N
     is_unpacked = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Tuple)
     is_appended = isinstance(statement, ast.Expr) and called_name(statement.value) in {"append", "extend"}
     if is_appended and carried.used and carried.is_recurrent:
-        story.rival(
-            f"if each step should learn from its own entries alone, empty {quoted(keeper.name)} after the update"
-        )
+        name = quoted(keeper.name)
+        story.rival(f"if each step should learn from its own entries alone, empty {name} after the update")
         message = "if old entries are only to be looked at, keep them without their graph"
     if carried.is_recurrent and keeper.name is not None and not keeper.is_store:
         for syntax in frames_of(backward):
             if syntax.scope is keeper.syntax.scope:
-                story.help(
-                    f"{message}, once backward is done",
-                    "detach-after",
-                    syntax,
-                    name=keeper.name,
-                    tuple=tuple_,
-                    goal=DETACH,
-                )
+                later = f"{message}, once backward is done"
+                story.help(later, "detach-after", syntax, name=keeper.name, tuple=tuple_, goal=DETACH)
     if carried.runs_many_times and not is_appended:
         # Detaching at this line would also cut the graph within each step.
         story.help(f"detach {quoted(keeper.name, 'it')} once a step, after backward", goal=DETACH)

@@ -32,12 +32,8 @@ def escapes_into(values: Sequence[Value], history: History, *, anywhere: bool = 
         if escape.step >= history.step - 1 and escape.inputs:
             found.setdefault(escape.stack, []).append(escape)
     nearest = list(sinks.values())[:_MOST_SINKS]
-    return [
-        escape
-        for escapes in found.values()
-        if any(_may_reach(escapes[0], sink) for sink in nearest)
-        for escape in escapes
-    ]
+    reaching = (escapes for escapes in found.values() if any(_may_reach(escapes[0], sink) for sink in nearest))
+    return [escape for escapes in reaching for escape in escapes]
 
 
 def _may_reach(escape: Value, sink: Value) -> bool:

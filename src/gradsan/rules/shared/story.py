@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gradsan.findings.model import Event, Finding, Remedy, Severity
-from gradsan.history.stacks import Stack
+from gradsan.history.values import Stack
 from gradsan.source.syntax import Syntax, innermost
 
 # The goal of every remedy that lets backward read the values which forward used.

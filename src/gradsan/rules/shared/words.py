@@ -45,12 +45,12 @@ def value_name(value: Value, context: Context) -> str | None:
 
 
 def leaf_words(leaf: Leaf, context: Context) -> str:
-    name = context.names.of_leaf(leaf) or innermost(leaf.born).assigned_name()
+    name = context.names.of_leaf(leaf) or innermost(leaf.made_at).assigned_name()
     return quoted(name, f"a {leaf.description} {'parameter' if leaf.is_parameter else 'leaf'}")
 
 
 def leaves_words(leaves: Sequence[Leaf], context: Context) -> str:
-    leaves = sorted(leaves, key=lambda leaf: leaf.born_clock)
+    leaves = sorted(leaves, key=lambda leaf: leaf.made_clock)
     names = list(dict.fromkeys(leaf_words(leaf, context) for leaf in leaves[:_NAMES_SHOWN]))
     if len(leaves) > len(names):
         return f"{', '.join(names)} and {len(leaves) - len(names)} more"

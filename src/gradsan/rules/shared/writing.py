@@ -47,17 +47,15 @@ class Writing:
                 op, stack = returned_by
                 syntax = innermost(stack)
                 if self.name and syntax.assigned_name() == self.name:
-                    events.append(
-                        (syntax, f"{op_words(op.name)} makes no copy here: `{self.name}` is the same tensor", value)
-                    )
+                    label = f"{op_words(op.name)} makes no copy here: `{self.name}` is the same tensor"
+                    events.append((syntax, label, value))
         by_statement = {syntax.statement or syntax: (syntax, label, value) for syntax, label, value in events}
         return [event for statement, event in by_statement.items() if statement is not self.syntax.statement][-2:]
 
     def tell_option(self, story: Story) -> None:
         if self.write.module_built:
-            option = (
-                "`max_norm` rescales its weight" if self.write.op.startswith("embedding") else "it is built to work"
-            )
+            is_embedding = self.write.op.startswith("embedding")
+            option = "`max_norm` rescales its weight" if is_embedding else "it is built to work"
             story.then(self.cause, f"{option} in place")
 
     def tell(self, story: Story, label: str, context: Context) -> None:

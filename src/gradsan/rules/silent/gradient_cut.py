@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsan.findings.model import Finding, Severity
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors, depth_first
-from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Value
+from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack, Value
 from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.raised import checkpoint_mismatch
 from gradsan.rules.shared.cuts import REENTRANT, cut_words, escapes_into, suggest_joining, switch_of, tell_cut
@@ -76,7 +75,7 @@ class GradientCut(Detector):
         # With `inputs=`, a pass may leave out parameters that its graph does reach.
         fed = {value.leaf for value in ancestors(backward.roots, across_cuts=False)} if cuts else set()
         for cut, leaves in cuts.items():
-            starved = [x for x in leaves if x.optimizers and x not in fed and (cut.op.flat or not x.fed_clock)]
+            starved = [x for x in leaves if x.optimizers and x not in fed and (cut.op.flat or not x.grad_clock)]
             if starved and not (suspect := self._suspect(cut, backward)).is_judged:
                 taken = {leaf for other in self._suspects.values() for leaf in other.starved}
                 starved = [leaf for leaf in dict.fromkeys(starved) if leaf not in taken]
@@ -150,7 +149,7 @@ class GradientCut(Detector):
 
 
 def _is_untouched(leaf: Leaf) -> bool:
-    return not (leaf.fed_clock or leaf.applied or leaf.written_clock)
+    return not (leaf.grad_clock or leaf.applied or leaf.written_clock)
 
 
 def _behind(roots: Sequence[Value], previous: int | None) -> list[Value]:
@@ -204,7 +203,7 @@ def _tell_starved(suspect: _Cut, context: Context) -> Finding:
     message = f"no gradient reaches {leaves_words(leaves, context)}, because {reason}"
     story = Story(NAME, message, suspect.cause, backward.step, severity)
     them, they_are = ("it", "it is") if len(leaves) == 1 else ("them", "they are")
-    story.then(leaves[0].optimizers[-1].born, f"the optimizer is meant to train {them}")
+    story.then(leaves[0].optimizers[-1].made_at, f"the optimizer is meant to train {them}")
     tell_cut(story, cut)
     story.then(backward.stack, f"the loss depends on {them} only across that cut")
     story.in_every_step()
@@ -229,17 +228,6 @@ def _tell_term(suspect: _Cut, dead: DeadTerm, context: Context) -> Finding:
     return story.finding
 
 
-_EXAMPLE = """
-    model = nn.Linear(2, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(5):
-        penalty = torch.{}([p.norm() for p in model.parameters()]).sum()
-        loss = model(torch.randn(8, 2)).square().mean() + 0.1 * penalty
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-"""
-
 RULE = Rule(
     NAME,
     "a parameter or a loss term is cut off from backward",
@@ -253,8 +241,17 @@ RULE = Rule(
         - A term computed from parameters has no graph and is only added to the loss, so it changes no gradient.
         - The loss is itself a new leaf.
     """,
-    faulty=_EXAMPLE.format("tensor"),
-    repaired=_EXAMPLE.format("stack"),
+    example="""
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+      -     penalty = torch.tensor([p.norm() for p in model.parameters()]).sum()
+      +     penalty = torch.stack([p.norm() for p in model.parameters()]).sum()
+            loss = model(torch.randn(8, 2)).square().mean() + 0.1 * penalty
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """,
     leaves_alone="""
         Detached targets, factors and inputs of a live term. Straight-through estimators. Frozen parameters, moving
         averages and gradients assigned by hand. These get one note at most: idle parameters, loaded ones behind

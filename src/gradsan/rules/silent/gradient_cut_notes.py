@@ -92,6 +92,5 @@ def idle(leaves: list[Leaf], calls: Iterable[Value], context: Context) -> Findin
     use = next((c for c in calls if c.tracked and any(unaliased(s).leaf in wanted for s in c.inputs)), None)
     why = "this result never reaches a loss" if use else "the loss does not use them"
     message = f"no gradient reaches {leaves_words(leaves, context)}: {why}"
-    return Story(
-        NAME, message, use.stack if use else leaves[0].born or leaves[0].optimizers[0].born, None, "note"
-    ).finding
+    cause = use.stack if use else leaves[0].made_at or leaves[0].optimizers[0].made_at
+    return Story(NAME, message, cause, None, "note").finding

@@ -161,18 +161,6 @@ def _tell(value: Value, is_chain: bool, context: Context) -> tuple[Story, str]:
     return story, quoted(carried.keeper.name if carried else None, "something")
 
 
-_EXAMPLE = """
-    model = nn.Linear(2, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    losses = []
-    for step in range(40):
-        loss = model(torch.randn(8, 2)).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append({})
-"""
-
 RULE = Rule(
     NAME,
     "the graphs of past steps are kept, and memory grows without bound",
@@ -182,8 +170,18 @@ RULE = Rule(
 
         It is a warning after 32 updates of steady growth, or after 20 if the run ends there, and a note from 8.
     """,
-    faulty=_EXAMPLE.format("loss"),
-    repaired=_EXAMPLE.format("loss.detach()"),
+    example="""
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        losses = []
+        for step in range(40):
+            loss = model(torch.randn(8, 2)).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+      -     losses.append(loss)
+      +     losses.append(loss.detach())
+    """,
     leaves_alone="""
         A bounded number of graphs, such as the last or best loss. A graph that grows between updates and is then
         consumed: backprop through time, an episode, an inner loop. Lists of cloned weights. Growth that stops, or is

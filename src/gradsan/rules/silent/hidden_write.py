@@ -4,7 +4,7 @@ from gradsan.findings.graph import Saved
 from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave
 from gradsan.history.failures import Overwritten
-from gradsan.history.stacks import Stack
+from gradsan.history.values import Stack
 from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
 from gradsan.rules.raised.saved_tensor_modified import saving_words, suggest_keeping, suggest_reordering
 from gradsan.rules.shared.graphs import around_call
@@ -44,9 +44,8 @@ class HiddenWrite(Detector):
         if affected:
             story.note(f"the wrong gradient reaches {leaves_words(affected, self.context)}")
         saved = Saved(event.name, event.description, event.size, "overwritten")
-        story.finding.graph = around_call(
-            event.backward.roots, event.maker, overwritten(event.name), self.context, saved
-        )
+        fault = overwritten(event.name)
+        story.finding.graph = around_call(event.backward.roots, event.maker, fault, self.context, saved)
         self.context.report(story.finding)
 
 
@@ -66,9 +65,8 @@ def _tell_write(event: ChangedSave, write: Write, context: Context) -> Story:
         how = "by a collective"
     elif write.op == "set.data" or any(alias.op.name == "data" for alias in write.aliases):
         how = "through `.data`"
-    name = (
-        leaf_words(event.owner, context) if event.owner else quoted(writing.name and writing.name.removesuffix(".data"))
-    )
+    written = quoted(writing.name and writing.name.removesuffix(".data"))
+    name = leaf_words(event.owner, context) if event.owner else written
     story = _tell_save(Story(NAME, _headline(name, how), writing.cause, write.step), event)
     writing.tell(story, "this changes it, unseen by PyTorch's version check", context)
     if event.owner is not None and event.owner.applied is not None and event.owner.applied.by is write.caller:
@@ -82,9 +80,8 @@ def _tell_write(event: ChangedSave, write: Write, context: Context) -> Story:
 def _tell_step(event: ChangedSave, update: Update, context: Context) -> Story:
     name = leaf_words(event.owner, context) if event.owner else "a parameter"
     story = _tell_save(Story(NAME, _headline(name, "by a fused optimizer"), update.stack, update.step), event)
-    story.then(
-        update.stack, f"{update.optimizer.name} updates it; with `fused=True` that raises no version", update.step
-    )
+    label = f"{update.optimizer.name} updates it; with `fused=True` that raises no version"
+    story.then(update.stack, label, update.step)
     suggest_reordering(story, update, event.backward.stack, context)
     return story
 
@@ -140,16 +137,11 @@ RULE = Rule(
 
         gradsan reports this only when it has compared the values, at a node that really ran.
     """,
-    faulty="""
+    example="""
         x = torch.randn(4, requires_grad=True)
         h = torch.sigmoid(x)
-        h.data.mul_(2)
-        h.sum().backward()
-    """,
-    repaired="""
-        x = torch.randn(4, requires_grad=True)
-        h = torch.sigmoid(x)
-        h = h * 2
+      - h.data.mul_(2)
+      + h = h * 2
         h.sum().backward()
     """,
     leaves_alone="""

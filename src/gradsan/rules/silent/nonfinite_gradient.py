@@ -75,13 +75,6 @@ class NonFiniteGradient(Detector):
         self.context.report(story.finding)
 
 
-_EXAMPLE = """
-    x = torch.zeros(4, requires_grad=True)
-    optimizer = torch.optim.SGD([x], lr=0.1)
-    torch.sqrt({}).backward()
-    optimizer.step()
-"""
-
 RULE = Rule(
     NAME,
     "a NaN or Inf in a gradient was applied to the weights",
@@ -92,8 +85,13 @@ RULE = Rule(
 
         gradsan names the operation that first made the NaN or Inf, and the input values that did it.
     """,
-    faulty=_EXAMPLE.format("x.square().sum()"),
-    repaired=_EXAMPLE.format("x.square().sum() + 1e-12"),
+    example="""
+        x = torch.zeros(4, requires_grad=True)
+        optimizer = torch.optim.SGD([x], lr=0.1)
+      - torch.sqrt(x.square().sum()).backward()
+      + torch.sqrt(x.square().sum() + 1e-12).backward()
+        optimizer.step()
+    """,
     leaves_alone="""
         Infinities and NaN in forward that leave the gradients finite, such as attention masks. Gradients that never
         reach the weights, because a GradScaler or your own code skips the step or replaces them.

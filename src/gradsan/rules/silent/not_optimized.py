@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from gradsan.common.units import counted
 from gradsan.findings.model import Finding, Severity
 from gradsan.history.evidence import Copied, OutOfPlaceUpdate, UpdateUsed
-from gradsan.history.stacks import Stack
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import Applied, Backward, Leaf, Optimizer
+from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack
 from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
@@ -64,7 +63,7 @@ class NotOptimized(Detector):
 
     @handles(Backward)
     def backward_ended(self, backward: Backward) -> None:
-        loose = [leaf for leaf in backward.reached if leaf.is_parameter and leaf.born and not _is_tended(leaf)]
+        loose = [leaf for leaf in backward.reached if leaf.is_parameter and leaf.made_at and not _is_tended(leaf)]
         if waiting := {each for leaf in backward.reached for each in leaf.optimizers if not each.has_stepped}:
             self._unstepped.update(waiting)
             self._unstepped = Counter({each: n for each, n in self._unstepped.items() if not each.has_stepped})
@@ -86,13 +85,13 @@ class NotOptimized(Detector):
     def _sort(self, leaves: list[Leaf], backward: Backward) -> None:
         tended = {*self.context.history.held_leaves(), *filter(_is_tended, backward.reached)}
         running = {backward.stack, *(call.stack for call in ancestors(backward.roots) if call.first < call.last)}
-        self._too_wide |= {s[at:] for s in running | {leaf.born for leaf in tended} for at in range(len(s))}
+        self._too_wide |= {s[at:] for s in running | {leaf.made_at for leaf in tended} for at in range(len(s))}
         rebuilt, began = set(), _first_use(backward, self.context)
         for leaf in leaves:
-            outwards = [leaf.born[at:] for at in range(len(leaf.born)) if leaf.born[at:] not in self._too_wide]
+            outwards = [leaf.made_at[at:] for at in range(len(leaf.made_at)) if leaf.made_at[at:] not in self._too_wide]
             # One that is made during training is blamed on its own line, not on the call of the model.
-            is_new = leaf.born_clock > began
-            stack = leaf.born if is_new or not outwards else outwards[-1]
+            is_new = leaf.made_clock > began
+            stack = leaf.made_at if is_new or not outwards else outwards[-1]
             group = self._known[leaf] = self._groups.setdefault(stack[:1], _LeftOut(stack, backward))
             if is_new and group.leaves and group not in rebuilt and group.backward is not backward:
                 group.was_used |= any(old.read_clock or _is_tended(old) for old in group.leaves)
@@ -120,7 +119,7 @@ class NotOptimized(Detector):
         if dropped is None:
             dropped = self._dropped[update.value.stack[:1]] = _Dropped(update)
             dropped.checksums.add([update.leaf], self.context.live)
-        elif update.leaf is dropped.latest.leaf and update.leaf.fed_clock > dropped.latest.value.clock:
+        elif update.leaf is dropped.latest.leaf and update.leaf.grad_clock > dropped.latest.value.clock:
             dropped.latest, dropped.evidence = update, dropped.evidence + 1
             self._dropped.review(dropped)
 
@@ -135,7 +134,8 @@ class NotOptimized(Detector):
 
     def _judge(self, group: _LeftOut) -> Finding | None:
         live, leaves = self.context.live, [leaf for leaf in group.leaves if not _is_tended(leaf)]
-        if not leaves or any(each.latest.leaf.born == leaf.born for each in self._dropped.values() for leaf in leaves):
+        updated = {dropped.latest.leaf.made_at for dropped in self._dropped.values()}
+        if not leaves or any(leaf.made_at in updated for leaf in leaves):
             return None
         if group.rebuilds >= _AT_EXIT - 1:
             return None if group.was_used else _tell_rebuilt(group)
@@ -157,14 +157,13 @@ class NotOptimized(Detector):
                 return None
             message = f"nothing uses the gradients of {names}; `requires_grad_(False)` would save their cost"
             return Story(NAME, message, group.stack, None, "note").finding
-        story = Story(
-            NAME, f"gradients reach {names}, but no optimizer holds them", group.stack, group.backward.step, "warning"
-        )
+        message = f"gradients reach {names}, but no optimizer holds them"
+        story = Story(NAME, message, group.stack, group.backward.step, "warning")
         made = group.stack, f"this builds {counted(len(leaves), 'parameter')}"
-        if isinstance(optimizer, Optimizer) and optimizer.born_clock < leaves[0].born_clock:
-            story.then(optimizer.born, "the optimizer takes the parameters that exist now").then(*made)
+        if isinstance(optimizer, Optimizer) and optimizer.made_clock < leaves[0].made_clock:
+            story.then(optimizer.made_at, "the optimizer takes the parameters that exist now").then(*made)
         else:
-            story.then(*made).then(getattr(optimizer, "born", ()), "the optimizer is not given them")
+            story.then(*made).then(getattr(optimizer, "made_at", ()), "the optimizer is not given them")
         story.then(group.backward.stack, f"this has given them gradients in {counted(group.evidence, 'step')}")
         if replaced:
             story.note("the optimizer still holds what they replaced, which gets no gradient")
@@ -174,12 +173,12 @@ class NotOptimized(Detector):
     def finish(self) -> None:
         self._withdraw_trained()
         for optimizer, passes in self._unstepped.items():
-            fed = [leaf for leaf in optimizer.leaves if leaf.fed_clock]
+            fed = [leaf for leaf in optimizer.leaves if leaf.grad_clock]
             is_unused = not any(leaf.applied or leaf.written_clock or leaf.read_clock for leaf in fed)
             if passes >= _AT_EXIT and not optimizer.has_stepped and is_unused and self.context.history.latest_applied:
                 began = _first_use(self.context.history.backwards[-1], self.context)
                 # In a notebook, it may belong to an experiment that earlier cells have left behind.
-                if not running_cell(optimizer.born) or any(leaf.fed_clock > began for leaf in fed):
+                if not running_cell(optimizer.made_at) or any(leaf.grad_clock > began for leaf in fed):
                     self.context.report(_tell_unstepped(optimizer, fed, self.context))
 
 
@@ -197,9 +196,9 @@ def _first_use(backward: Backward, context: Context) -> int:
 
 def _have_replaced(leaves: list[Leaf], sources: set[Leaf | None], optimizer: Optimizer) -> bool:
     """Whether these have taken the place of parameters of the optimizer, which get no gradient any more."""
-    idle = [leaf for leaf in optimizer.leaves if leaf.fed_clock < leaves[0].born_clock and not leaf.frozen_at]
+    idle = [leaf for leaf in optimizer.leaves if leaf.grad_clock < leaves[0].made_clock and not leaf.frozen_at]
     have_same_shapes = Counter(leaf.description for leaf in leaves) <= Counter(leaf.description for leaf in idle)
-    return not sources.isdisjoint(idle) or (leaves[0].born_clock >= optimizer.born_clock and have_same_shapes)
+    return not sources.isdisjoint(idle) or (leaves[0].made_clock >= optimizer.made_clock and have_same_shapes)
 
 
 def _suggest_registering(story: Story, group: _LeftOut, optimizer: object) -> None:
@@ -208,15 +207,14 @@ def _suggest_registering(story: Story, group: _LeftOut, optimizer: object) -> No
     if container is not None:
         kind = "ModuleDict" if isinstance(container.node, ast.Dict | ast.DictComp) else "ModuleList"
         kind = kind.replace("Module", "Parameter") if called_name(built.node) == "Parameter" else kind
-        story.help(
-            f"a plain container hides them from `parameters()`: use `nn.{kind}`", "wrap-container", container, kind=kind
-        )
-    elif isinstance(optimizer, Optimizer) and optimizer.born_clock < group.leaves[0].born_clock:
-        cell = running_cell(optimizer.born)
+        advice = f"a plain container hides them from `parameters()`: use `nn.{kind}`"
+        story.help(advice, "wrap-container", container, kind=kind)
+    elif isinstance(optimizer, Optimizer) and optimizer.made_clock < group.leaves[0].made_clock:
+        cell = running_cell(optimizer.made_at)
         if cell is not None and cell != running_cell(group.stack):
             story.help(f"the optimizer of {cell.name} is older than these parameters: build it again")
             return
-        early, late = split_at_common_function(optimizer.born, group.stack)
+        early, late = split_at_common_function(optimizer.made_at, group.stack)
         story.help("build the optimizer after the model is complete", "move-before", *late[-1:], *early[-1:])
         story.help("or add them with `optimizer.add_param_group`")
     else:
@@ -226,13 +224,13 @@ def _suggest_registering(story: Story, group: _LeftOut, optimizer: object) -> No
 def _tell_unstepped(optimizer: Optimizer, leaves: list[Leaf], context: Context) -> Finding:
     message = f"gradients reach {leaves_words(leaves, context)}, but their optimizer never steps"
     severity: Severity = "note" if any(leaf.is_given for leaf in leaves) else "warning"
-    story = Story(NAME, message, optimizer.born, None, severity)
-    story.then(optimizer.born, f"this {optimizer.name} holds them")
+    story = Story(NAME, message, optimizer.made_at, None, severity)
+    story.then(optimizer.made_at, f"this {optimizer.name} holds them")
     return story.help("call its `step()` after backward").finding
 
 
 def _tell_rebuilt(group: _LeftOut) -> Finding:
-    made = group.leaves[0].born
+    made = group.leaves[0].made_at
     message = "these parameters are built again in each step, so they never learn"
     story = Story(NAME, message, made, group.backward.step, "warning")
     story.then(made, f"this has made new parameters {counted(group.rebuilds + 1, 'time')}")
@@ -248,24 +246,6 @@ def _tell_dropped(update: OutOfPlaceUpdate, context: Context) -> Finding:
     return story.help("update it in place, under `torch.no_grad()`", "in-place", syntax).finding
 
 
-_EXAMPLE = """
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = {}
-            self.head = nn.Linear(2, 1)
-
-        def forward(self, x):
-            return self.head(self.layers[1](self.layers[0](x)))
-
-    model = Net()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(5):
-        optimizer.zero_grad()
-        model(torch.randn(8, 2)).square().mean().backward()
-        optimizer.step()
-"""
-
 RULE = Rule(
     NAME,
     "parameters get gradients, but nothing updates them",
@@ -276,8 +256,24 @@ RULE = Rule(
 
         It is a warning after 8 steps, or after 3 if the run ends there. It is withdrawn if they are trained later.
     """,
-    faulty=_EXAMPLE.format("[nn.Linear(2, 2), nn.Linear(2, 2)]"),
-    repaired=_EXAMPLE.format("nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])"),
+    example="""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+      -         self.layers = [nn.Linear(2, 2), nn.Linear(2, 2)]
+      +         self.layers = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+                self.head = nn.Linear(2, 1)
+
+            def forward(self, x):
+                return self.head(self.layers[1](self.layers[0](x)))
+
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+            optimizer.zero_grad()
+            model(torch.randn(8, 2)).square().mean().backward()
+            optimizer.step()
+    """,
     leaves_alone="""
         Inputs that require grad, parameters that are written by hand, copies whose gradients you read, and a wrapper's
         temporary parameters. A network that was loaded or copied gets a note, as does one that only judges an input.

@@ -5,8 +5,7 @@ from functools import partial
 
 from gradsan.findings.model import Finding
 from gradsan.history.evidence import GradientsCleared, GradientsRead
-from gradsan.history.stacks import Stack
-from gradsan.history.values import Applied, Backward, Leaf, Optimizer
+from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack
 from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
@@ -95,9 +94,8 @@ class StaleGradient(Detector):
             self._waiting = [backward for backward in self._waiting if self._fate(backward).cleared_at]
         summed = [leaf for leaf in event.leaves if len(leaf.contributions) > 1]
         if twice := [leaf for leaf in summed if self._is_reapplied(leaf, event)]:
-            self._count(
-                ("twice", event.by), twice[0].contributions[-1], partial(_tell_twice, twice, event, self.context)
-            )
+            tell = partial(_tell_twice, twice, event, self.context)
+            self._count(("twice", event.by), twice[0].contributions[-1], tell)
         elif isinstance(event.by, Optimizer):
             any(self._check_leftover(leaf, event) for leaf in summed)
         for fate in map(self._fate, {backward for leaf in event.leaves for backward in leaf.contributions}):
@@ -228,14 +226,6 @@ def _tell_lost(lost: _Lost, context: Context) -> Finding:
     return story.help("clear them once for each update, before its first backward", goal=_CLEAR).finding
 
 
-_EXAMPLE = """
-    model = nn.Linear(2, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(5):{}
-        model(torch.randn(8, 2)).square().mean().backward()
-        optimizer.step()
-"""
-
 RULE = Rule(
     NAME,
     "gradients are applied twice, or cleared before anything used them",
@@ -248,8 +238,14 @@ RULE = Rule(
         - An optimizer with a loss of its own also applies what another optimizer's loss left behind, as a generator's
           loss does on the critic.
     """,
-    faulty=_EXAMPLE.format(""),
-    repaired=_EXAMPLE.format("\n        optimizer.zero_grad()"),
+    example="""
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+      +     optimizer.zero_grad()
+            model(torch.randn(8, 2)).square().mean().backward()
+            optimizer.step()
+    """,
     leaves_alone="""
         Several passes before one update. Gradients that are read and then cleared: attacks, sharpness probes, hooks,
         steps that a scaler skips. Gradients that you scale by hand to carry them over. Pile-up on tensors that nothing

@@ -109,21 +109,13 @@ RULE = Rule(
         is retained, backward does not raise. Each step then applies the gradient at the old values, which pushes in
         one direction for ever. An autocast block around the whole loop does the same, with its cached casts.
     """,
-    faulty="""
+    example="""
         w = nn.Parameter(torch.randn(4))
         optimizer = torch.optim.SGD([w], lr=0.1)
-        chosen = torch.cat([w[:1], w[3:]])
+      - chosen = torch.cat([w[:1], w[3:]])
         for step in range(5):
             optimizer.zero_grad()
-            chosen.norm().backward()
-            optimizer.step()
-    """,
-    repaired="""
-        w = nn.Parameter(torch.randn(4))
-        optimizer = torch.optim.SGD([w], lr=0.1)
-        for step in range(5):
-            optimizer.zero_grad()
-            chosen = torch.cat([w[:1], w[3:]])
+      +     chosen = torch.cat([w[:1], w[3:]])
             chosen.norm().backward()
             optimizer.step()
     """,

@@ -111,21 +111,6 @@ def _tell_mistakes(event: FunctionChecked) -> Finding:
     return story.help(advice).finding
 
 
-_EXAMPLE = """
-    class Cube(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x**3
-
-        @staticmethod
-        def backward(ctx, grad):
-            (x,) = ctx.saved_tensors
-            return {}
-
-    Cube.apply(torch.randn(8, requires_grad=True)).mean().backward()
-"""
-
 RULE = Rule(
     NAME,
     "a custom Function's backward is not the derivative of its forward",
@@ -139,8 +124,21 @@ RULE = Rule(
         constant factor, swapped order, an ignored incoming gradient, a missing sum over a broadcast, or None or
         zeros for an input that matters. Random state, `.grad` and output stay as they were.
     """,
-    faulty=_EXAMPLE.format("grad * x**2"),
-    repaired=_EXAMPLE.format("grad * 3 * x**2"),
+    example="""
+        class Cube(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x**3
+
+            @staticmethod
+            def backward(ctx, grad):
+                (x,) = ctx.saved_tensors
+      -         return grad * x**2
+      +         return grad * 3 * x**2
+
+        Cube.apply(torch.randn(8, requires_grad=True)).mean().backward()
+    """,
     leaves_alone="""
         These get at most one note for each Function: a forward that is an identity or a clamp (gradient reversal,
         scaling, clipping), has steps (quantisers, spikes) or is random; a straight-through backward, or one that is

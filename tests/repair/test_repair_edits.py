@@ -155,7 +155,8 @@ STATEMENTS = {
     "detach-after name=y tuple=1": [("x, y = «g(x, y)»", "x, y = g(x, y)\ny = tuple(t.detach() for t in y)")],
     "zero-grad": [
         ("«y.backward()»\n«x.step()»", "x.zero_grad()\ny.backward()\nx.step()"),
-        ("«y.backward()»\n«scaler.step(x)»", "x.zero_grad()\ny.backward()\nscaler.step(x)"),
+        ("«y.backward()»\n«amp.step(x)»\namp.update()", "x.zero_grad()\ny.backward()\namp.step(x)\namp.update()"),
+        ("«y.backward()»\n«unscaled.step(g)»", "unscaled.zero_grad()\ny.backward()\nunscaled.step(g)"),
     ],
     "clear-after-step": [
         ("«x.zero_grad()»\nh()\nif y:\n    «x.step()»", "h()\nif y:\n    x.step()\n    x.zero_grad()"),
@@ -310,3 +311,27 @@ def test_edit(command, before, after):
 
 def test_every_kind_has_a_case():
     assert {case[0].split()[0] for case in CASES if case[2]} == set(EDITS)
+
+
+STATE = """\
+class Cell(nn.Module):
+    {start}
+    def forward(self, x):
+        «self.h = self.f(x, self.h)»
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "may_be_none"),
+    [
+        ("h = None", True),
+        ("h: object=None", True),
+        ("def __init__(self): self.register_buffer( 'h',None)", True),
+        ("def __init__(self): self.register_buffer('h', torch.zeros(1))  # h = None", False),
+        ("def other(self): h = None", False),
+    ],
+)
+def test_a_state_is_tested_for_none_only_if_code_sets_it_so(start, may_be_none):
+    result = edited("detach-before name=self.h", HEADER + STATE.format(start=start))
+    assert "self.h = self.h.detach()" in result
+    assert ("if self.h is not None:" in result) == may_be_none

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from gradsan.common import debug
 from gradsan.findings.model import Change, Finding, Place, Remedy
 from gradsan.repair.edits import EDITS
 from gradsan.repair.suggest import with_changes
@@ -66,3 +67,14 @@ def test_our_own_bug_raises_only_when_strict(tmp_path, monkeypatch):
 def test_import_is_light():
     code = "import sys, gradsan.repair.suggest; assert not {'torch', 'libcst'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_swallowed_fault_is_in_the_debug_log(tmp_path, monkeypatch):
+    path, log = tmp_path / "train.py", tmp_path / "debug.log"
+    path.write_text("x += y\ng(x)\n")
+    monkeypatch.delenv("GRADSAN_STRICT")
+    monkeypatch.setitem(EDITS, "out-of-place", lambda request: 1 / 0)
+    monkeypatch.setattr(debug, "_path", str(log))
+    assert filled(path, "out-of-place") == [("out-of-place", ())]
+    assert "internal error in the edit out-of-place\nTraceback" in log.read_text()
+    assert "ZeroDivisionError" in log.read_text()

@@ -82,6 +82,9 @@ LOSSES = [
     ("torch._C._nn", "tracing of in-place `torch.nn.functional`", [NAN, OVERWRITE]),
     ("torch.nn.Module._call_impl", "tracing of in-place modules", [NAN, OVERWRITE]),
     ("torch._C._dynamo.eval_frame.set_code_exec_strategy", "all checks once compiled", [NAN, OVERWRITE]),
+    ("torch.autograd.variable.VariableMeta", "checks of `Variable(...)`", [NAN, OVERWRITE]),
+    ("torch.autograd.function.BackwardCFunction", "checks of custom Functions", [NAN, OVERWRITE]),
+    ("torch.autograd.function.FunctionCtx", "checks of in-place modules", [NAN, OVERWRITE]),
     ("torch.utils.checkpoint._CheckpointFrame", "checks of checkpoints", [NAN, OVERWRITE]),
     ("torch.nn.parallel.distributed.DistributedDataParallel._pre_forward", "checks of Distributed", [NAN, OVERWRITE]),
 ]

@@ -91,4 +91,4 @@ def project(tmp_path):
 @pytest.fixture
 def stored_report():
     """A report as format 1 was first written. It must stay readable, so never regenerate it."""
-    return Path(__file__).parent / "data" / "format-1.json"
+    return Path(__file__).parents[1] / "findings" / "data" / "format-1.json"

@@ -25,7 +25,7 @@ def test_the_repaired_example_is_clean(name, tmp_path):
 
 
 def test_the_manual_is_current():
-    stored = Path(__file__).parents[1] / "docs" / "rules.md"
+    stored = Path(__file__).parents[2] / "docs" / "rules.md"
     assert stored.read_text() == manual(), "run `make docs`"
 
 

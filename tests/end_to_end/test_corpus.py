@@ -8,7 +8,7 @@ import pytest
 import torch
 from forked import run_file, run_ranks
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 # The time and process id in PyTorch's log lines. A CUDA build logs one when it compiles on a machine without CUDA.
 STAMP = re.compile(r"^W\d{4} [\d:.]+ \d+ ", re.MULTILINE)
 

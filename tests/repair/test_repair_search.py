@@ -12,7 +12,7 @@ from forked_fix import STEPS, fix, survey
 from gradsan.findings.model import Change, Remedy
 from gradsan.repair.checks import Check
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 # No edit that gradsan knows repairs these.
 DECLINED = """
     adapter-restored-in-frozen-mode derivative-taken-against-fresh-slice backward-one-arg-two-outputs numpy-smoothing

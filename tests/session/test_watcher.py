@@ -229,7 +229,7 @@ def test_no_tensor_waits_for_the_garbage_collector():
 
 def test_a_search_that_is_stopped_early_is_quiet(tmp_path):
     """Candidates that have not been drawn yet are idle, not cut off."""
-    outcome = run_file(Path(__file__).parents[1] / "examples" / "search.py", steps=6)
+    outcome = run_file(Path(__file__).parents[2] / "examples" / "search.py", steps=6)
     assert (outcome.status, outcome.alarms) == (0, []), outcome.stderr
 
 

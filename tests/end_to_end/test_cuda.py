@@ -7,7 +7,7 @@ import pytest
 import torch
 from forked import run_command
 
-PROGRAM = Path(__file__).parent / "stacks" / "programs" / "on_device.py"
+PROGRAM = Path(__file__).parent / "programs" / "on_device.py"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])]
 with_and_without_checkpoint = pytest.mark.parametrize("options", [[], ["checkpoint"]], ids=["plain", "checkpoint"])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from forked import marked_lines, run_file, write_program
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[2] / "cases"
 
 
 def program(forward, backward, setup="", arguments="x, y"):

@@ -9,7 +9,7 @@ from forked import marked_lines, run_command, run_file, write_program
 from gradsan.session.schedule import FIRST_STEPS, PERIOD, WINDOW, Schedule
 from gradsan.settings import Settings
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[2] / "cases"
 
 
 def training(body, *, setup="", after="", optimizer="SGD(model.parameters(), lr=0.01)", steps=1100):

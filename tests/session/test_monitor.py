@@ -55,7 +55,7 @@ def test_a_rule_gives_up_when_its_sensor_fails(tmp_path):
     program = """
         import os; del os.environ["GRADSAN_STRICT"]
         from gradsan.probe.sensors import gradients
-        gradients.bare_name = None
+        gradients.passes_in = None
         model = nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in range(12):

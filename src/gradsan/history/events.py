@@ -3,9 +3,12 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from gradsan.history.values import Leaf, Optimizer, Stack, StackEntry, Value
+
+_leaf_of = attrgetter("leaf")
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +36,7 @@ class Write:
     @property
     def leaf(self) -> Leaf | None:
         """The leaf whose memory is written, if any."""
-        return next((alias.leaf for alias in self.aliases if alias.leaf is not None), None)
+        return next(filter(None, map(_leaf_of, self.aliases)), None)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from gradsan.history.values import Leaf, Value
+from gradsan.history.values import Backward, Leaf, Value
 
 T = TypeVar("T")
 
@@ -47,6 +47,11 @@ def leaves_behind(value: Value) -> list[Leaf]:
     """The leaves that require grad and that a value was computed from."""
     found = (source.leaf for source in ancestors(value.inputs) if source.tracked)
     return list(dict.fromkeys(leaf for leaf in found if leaf is not None))
+
+
+def passes_in(leaves: Iterable[Leaf]) -> dict[Backward, None]:
+    """The passes whose gradients are in the leaves' `.grad` now, as an ordered set."""
+    return {backward: None for leaf in leaves for backward in leaf.contributions}
 
 
 def nearest_cuts(roots: Iterable[Value]) -> list[Value]:

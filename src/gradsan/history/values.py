@@ -39,11 +39,22 @@ class Handle(weakref.ref[Any]):
     __ne__ = object.__ne__
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Setup:
+    """How a value was computed. Values share these, since each field of their own slows the garbage collector."""
+
+    device: Any
+    dtype: Any
+    # The dtype that autocast was set to for the device. None if autocast was off.
+    autocast: Any
+    # The mode that a module passed to dropout, batch norm or attention. None for other calls.
+    training: bool | None
+
+
 class Value(Handle):
     """One state of one tensor, and the call that made it. Calling it gives the tensor, if that is alive."""
 
-    __slots__ = ("clock", "first", "grad_off", "inputs", "last", "leaf", "marks", "op", "stack", "step", "tracked")
-    __slots__ += ("autocast", "device", "dtype", "training")  # type: ignore[assignment]
+    __slots__ = "clock first grad_off inputs last leaf marks op setup stack step tracked".split()  # noqa: SIM905
 
     op: Op
     stack: Stack
@@ -56,12 +67,7 @@ class Value(Handle):
     last: int
     clock: int
     step: int
-    device: Any
-    dtype: Any
-    # The dtype that autocast was set to for its device. None if autocast was off.
-    autocast: Any
-    # The mode that a module passed to dropout, batch norm or attention. None for other calls.
-    training: bool | None
+    setup: Setup
     # If it was made with grad switched off: where that happened, as far as known.
     grad_off: Stack | None
     leaf: "Leaf | None"
@@ -147,7 +153,7 @@ class Optimizer:
     is_plain: bool = False
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class Backward:
     """One run of the autograd engine."""
 

@@ -303,7 +303,9 @@ def saved_tensors(node: Any) -> list[tuple[str, Any]]:
 
 def mutated_arguments(overload: Any) -> list[tuple[int, str]]:
     """The positions and names of the arguments that a `torch.ops` operator writes to."""
-    arguments = getattr(getattr(overload, "_schema", None), "arguments", ())
+    if not hasattr(overload, "_schema"):
+        return []
+    arguments = getattr(overload._schema, "arguments", ())
     return [(at, arg.name) for at, arg in enumerate(arguments) if arg.alias_info and arg.alias_info.is_write]
 
 

@@ -1,6 +1,6 @@
 """Runs the detectors of one process, and hands each the records that it handles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gradsan.rules.base import Context, Detector
@@ -29,12 +29,11 @@ class Detectors:
             self.add(name, make)
 
     def feed(self, record: object) -> None:
-        for name, handler in self._handlers.get(type(record), ()):
-            self._run(name, handler, record)
+        self._run(self._handlers.get(type(record), ()), record)
 
     def tell_all(self, action: Callable[[Detector], None]) -> None:
         for name, (_, detector) in list(self._running.items()):
-            self._run(name, action, detector)
+            self._run([(name, action)], detector)
 
     def finish(self) -> None:
         self.tell_all(_finish)
@@ -44,15 +43,16 @@ class Detectors:
         step = self._context.history.step
         return any(suspect.needs_close_step(step) for suspects in lists for suspect in suspects.values())
 
-    def _run(self, name: str, action: Callable[[Any], None], argument: object) -> None:
-        try:
-            if name in self._running:
-                action(argument)
-        except Exception as fault:
-            # Near the recursion limit any call can fail.
-            if not isinstance(fault, RecursionError):
-                self.remove(name)
-                self._on_fault(f"the rule {name}", fault)
+    def _run(self, actions: Iterable[tuple[str, Callable[[Any], None]]], argument: object) -> None:
+        for name, action in actions:
+            try:
+                if name in self._running:
+                    action(argument)
+            except Exception as fault:
+                # Near the recursion limit any call can fail.
+                if not isinstance(fault, RecursionError):
+                    self.remove(name)
+                    self._on_fault(f"the rule {name}", fault)
 
 
 def _finish(detector: Detector) -> None:

@@ -36,7 +36,7 @@ def test_a_value_has_its_device_dtype_and_autocast():
         with torch.autocast("cpu", dtype=torch.bfloat16):
             tensors = [layer(x), x + 1, torch.ones(1, device="meta")]
         tensors.append(layer(x))
-        assert [(v.device.type, v.dtype, v.autocast) for v in map(value_of, tensors)] == [
+        assert [(s.device.type, s.dtype, s.autocast) for s in (value_of(tensor).setup for tensor in tensors)] == [
             ("cpu", torch.bfloat16, torch.bfloat16),
             ("cpu", torch.float32, torch.bfloat16),
             ("meta", torch.float32, None),
@@ -48,7 +48,7 @@ def test_a_value_has_the_mode_of_the_module_that_made_it():
     with gradsan.watch():
         norm, x = torch.nn.BatchNorm1d(2), torch.randn(4, 2)
         tensors = [norm(x), norm.eval()(x), torch.nn.Dropout()(x), torch.nn.Dropout(inplace=True)(x + 1), x + 1]
-        assert [value_of(tensor).training for tensor in tensors] == [True, False, True, True, None]
+        assert [value_of(tensor).setup.training for tensor in tensors] == [True, False, True, True, None]
 
 
 def test_an_update_has_the_groups_as_they_were():

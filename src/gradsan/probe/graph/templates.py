@@ -67,8 +67,7 @@ def _stand_in(maker: Value, stack: Stack, sequence: int, step: int) -> Value:
     value = Value(_Gone())
     value.op, value.stack, value.inputs, value.tracked = maker.op, stack, (), True
     value.first, value.last, value.clock, value.step = sequence, sequence + 1, maker.clock, step
-    value.device, value.dtype, value.autocast = maker.device, maker.dtype, maker.autocast
-    value.training, value.grad_off, value.leaf, value.marks = maker.training, None, None, None
+    value.setup, value.grad_off, value.leaf, value.marks = maker.setup, None, None, None
     return value
 
 

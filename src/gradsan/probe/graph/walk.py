@@ -72,11 +72,11 @@ class Walk:
 
 @dataclass(slots=True)
 class Pass:
-    """A backward pass while it runs. Its walk is empty in a light step, unless a sensor makes one."""
+    """A backward pass while it runs. In a light step it has an empty walk, which a sensor may replace."""
 
     backward: Backward
     roots: Any
-    walk: Walk = field(default_factory=Walk)
+    walk: Walk
     # What to do if it ends without an error.
     endings: list[Callable[[], None]] = field(default_factory=list)
 

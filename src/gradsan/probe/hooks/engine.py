@@ -20,6 +20,7 @@ from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.operators import AUTOGRAD_GRAD
 
 _MOST_SHAPES = 10_000
+_NO_WALK = Walk()
 
 
 @dataclass(eq=False)
@@ -105,16 +106,16 @@ class Engine(Part):
             self.listener.unseen("torch.func transforms")
             return None
         roots, _, retains, _, inputs = args[:5]
-        if any(type(root).__name__ in private.TRACED_TENSORS for root in roots):
+        if private.TRACED_TENSORS.intersection([type(root).__name__ for root in roots]):
             return None
         history, count, stack = self.history, self.stacks.count, self.stacks.here()
         sequence, accumulates = private.next_sequence(), kwargs["accumulate_grad"]
         backward = Backward(stack, (), accumulates, bool(retains), sequence, history.tick(), history.step)
-        backward.outer, run = self.threads.running_pass, Pass(backward, roots)
+        backward.outer, run = self.threads.running_pass, Pass(backward, roots, _NO_WALK)
         shape = None if backward.outer else self._known_shape(backward, is_new_code=self.stacks.count != count)
         if self.tier.is_close:
             backward.roots = self.tensors.values_in(roots, stack)
-            backward.inputs = self.tensors.values_in(inputs, stack)
+            backward.inputs = self.tensors.values_in(inputs, stack) if inputs else ()
             self._inspect(run, inputs)
         elif private.may_read_values():
             self.sensors.light_pass_starting(run)
@@ -154,7 +155,7 @@ class Engine(Part):
         elif backward.outer is None:
             self.guard.run(self.templates.record, backward, walk)
         if backward.accumulates:
-            wanted = {id(tensor) for tensor in inputs}
+            wanted = set(map(id, inputs))
             variables = [node.variable for node in walk.accumulators]
             backward.reached = [self.tensors.leaf_of(v) for v in variables if not wanted or id(v) in wanted]
             self.threads.claim(backward.reached)

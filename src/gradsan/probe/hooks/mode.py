@@ -88,7 +88,7 @@ class Mode(TorchFunctionMode):
                 elif pending:
                     self.writes.after(op, args, kwargs, pending, first)
                 else:
-                    self.calls.after(op, args, kwargs, result, first, frame)
+                    self.calls.after(op, args, kwargs, result, first, self.stacks.above(frame))
             except Exception as fault:
                 self._give_up(fault)
         return result

@@ -197,6 +197,6 @@ def _copy_of(group: dict[str, Any], leaves: Iterator[Leaf]) -> Group:
     options = {
         name: option
         for name, option in group.items()
-        if _PLAIN_OPTIONS.issuperset(map(type, option if type(option) is tuple else (option,)))
+        if type(option) in _PLAIN_OPTIONS or (type(option) is tuple and _PLAIN_OPTIONS.issuperset(map(type, option)))
     }
     return Group(tuple(islice(leaves, len(group["params"]))), options)

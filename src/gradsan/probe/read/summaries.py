@@ -35,11 +35,11 @@ class Summary:
 
 def fetch(scalars: Sequence[Tensor]) -> list[Any]:
     """The only place that waits for a device: once for each device and dtype among the scalars."""
-    if len(scalars) < _SMALLEST_BATCH and all(scalar.is_cpu for scalar in scalars):
+    if len(scalars) == 1 or (len(scalars) < _SMALLEST_BATCH and all(scalar.is_cpu for scalar in scalars)):
         return [scalar.item() for scalar in scalars]
     batches: dict[object, list[Tensor]] = {}
     for scalar in scalars:
-        batches.setdefault((scalar.device, scalar.dtype), []).append(scalar)
+        batches.setdefault((scalar.device, scalar.dtype), []).append(scalar.detach())
     numbers = {key: iter(torch.stack(batch).tolist()) for key, batch in batches.items()}
     return [next(numbers[scalar.device, scalar.dtype]) for scalar in scalars]
 
@@ -83,14 +83,17 @@ def summarize(tensors: Iterable[Any], *measures: str) -> list[Summary | None]:
 
 def nonfinite_among(tensors: Iterable[Any]) -> list[int]:
     """The positions of the tensors that hold a NaN or Inf. Expects torch function overrides to be switched off."""
+    chosen, totals, found = [], [], []
     with private.without_dispatch():
-        readable = ((at, tensor) for at, tensor in enumerate(tensors) if tensor is not None and is_readable(tensor))
-        chosen = {at: tensor.detach() if tensor.requires_grad else tensor for at, tensor in readable}
-        totals = fetch([tensor.sum() if tensor.dim() else tensor for tensor in chosen.values()])
-    # The sum is the quick test, but may overflow by itself.
-    doubtful = [at for at, total in zip(chosen, totals, strict=True) if total - total != 0]
-    summaries = summarize((chosen[at] for at in doubtful), "nonfinite") if doubtful else ()
-    return [at for at, summary in zip(doubtful, summaries, strict=True) if summary and summary.nonfinite]
+        for at, tensor in enumerate(tensors):
+            if tensor is not None and is_readable(tensor):
+                chosen.append((at, tensor))
+                totals.append((tensor.detach() if tensor.requires_grad else tensor).sum() if tensor.dim() else tensor)
+        for (at, tensor), total in zip(chosen, fetch(totals), strict=True):
+            # The sum is the quick test, but may overflow by itself.
+            if total - total != 0 and any(each and each.nonfinite for each in summarize([tensor], "nonfinite")):
+                found.append(at)
+    return found
 
 
 def are_gradients_finite(sentinels: dict[Leaf, bool]) -> bool:

@@ -1,6 +1,5 @@
 """Records the calls that compute something."""
 
-from types import FrameType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -10,7 +9,7 @@ from gradsan.history.values import RETURNED_BY, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.part import Part
 from gradsan.probe.private import is_any_autocast_on, next_sequence
-from gradsan.probe.state.tensors import PLAIN, autocast_on, tensors_in
+from gradsan.probe.state.tensors import PLAIN, setup_of, shared_setup, tensors_in
 from gradsan.torchfacts.operators import Op, Role
 
 _COMPUTE = Role.COMPUTE
@@ -30,11 +29,10 @@ def _paired(inputs: tuple[Value, ...], index: int, count: int) -> tuple[Value, .
 
 
 class Calls(Part):
-    def after(self, op: Op, args: Any, kwargs: Any, result: Any, first: int, frame: FrameType | None) -> None:
+    def after(self, op: Op, args: Any, kwargs: Any, result: Any, first: int, stack: Stack) -> None:
         """The hot path: the common case repeats `Tensors.note` inline, which saves a third of its time."""
         history = self.history
         values = history.values
-        stack = self.stacks.above(frame)
         if op.role is not _COMPUTE:
             if op.role is Role.ESCAPE:
                 self._escape(op, args, stack)
@@ -71,10 +69,8 @@ class Calls(Part):
         value.last = last
         value.clock = history.tick()
         value.step = history.step
-        value.device = result.device
-        value.dtype = result.dtype
-        value.autocast = autocast_on(value.device) if is_any_autocast_on() else None
-        value.training = training
+        is_plain = training is None and not is_any_autocast_on()
+        value.setup = shared_setup(result.device, result.dtype, None, None) if is_plain else setup_of(result, training)
         value.grad_off = value.leaf = value.marks = None
         page = history.page
         page.append(value)
@@ -97,7 +93,8 @@ class Calls(Part):
                     continue
                 sources = _paired(inputs, index, len(results)) if is_paired else inputs
                 value = tensors.note(tensor, op, stack, sources, first)
-                value.training = training
+                if training is not None:
+                    value.setup = setup_of(tensor, training)
                 if not is_grad_enabled():
                     value.grad_off = self.threads.current.grad_off
                     # A view made under no_grad claims to require grad, but has no graph.

@@ -12,7 +12,7 @@ from gradsan.history.values import Stack, Value
 from gradsan.probe import private
 from gradsan.probe.part import Part
 from gradsan.probe.record.ops import written_arguments
-from gradsan.probe.state.tensors import DETACHERS, tensors_in
+from gradsan.probe.state.tensors import DETACHERS, setup_of, tensors_in
 from gradsan.torchfacts.operators import WRITING_MODULES, Op, Role
 
 Pending = list[tuple[Any, Write]]
@@ -92,17 +92,18 @@ class Writes(Part):
         with private.without_overrides():
             written = {id(tensor) for tensor, _ in pending}
             others = [tensor for tensor in tensors_in((*args, *kwargs.values())) if id(tensor) not in written]
+            is_paired = op.name.startswith(private.FOREACH)
             for index, (tensor, write) in enumerate(pending):
                 write.bumped_version = private.version_of(tensor) != write.version
                 write.sequence = private.next_sequence()
                 self.history.writes.append(write)
                 # `_foreach_` functions pair their lists up.
-                paired = others[index :: len(pending)] if op.name.startswith(private.FOREACH) else others
-                sources = self.tensors.values_in(paired, write.stack)
+                paired = others[index :: len(pending)] if is_paired else others
+                sources = self.tensors.values_in(paired, write.stack) if paired else ()
                 self.sensors.written(write, sources)
                 self._follow(op, write, sources, first)
                 if "training" in kwargs:
-                    self.tensors.value_of(tensor, write.stack).training = kwargs["training"] is True
+                    self.tensors.value_of(tensor, write.stack).setup = setup_of(tensor, kwargs["training"] is True)
 
     def _follow(self, op: Op, write: Write, sources: tuple[Value, ...], first: int) -> None:
         """Give the written tensor, and each that it is an alias of, a new value."""
@@ -127,7 +128,7 @@ class Writes(Part):
             if old.leaf is not None and value.leaf is not None:
                 # Weights that were updated by hand are not gradients.
                 value.marks = old.marks
-            else:
+            elif old.marks:
                 value.share_memory_with(old)
             if is_alias and old.op.name in DETACHERS:
                 # What is written through a detached alias reaches the base without a graph.

@@ -95,11 +95,10 @@ class Checkpoints(Sensor):
 
     def close_pass_starting(self, run: Pass) -> None:
         """The roots of the pass inside a reentrant checkpoint are its outputs, computed again."""
-        node = private.current_node()
-        stack, first = node.metadata.pop(_KEY, ((), [])) if node is not None else ((), [])
-        first = list(filter(None, first))
-        if len(first) == len(run.roots):
-            self._compare(stack, zip(first, run.roots, strict=True))
+        if (node := private.current_node()) is not None:
+            stack, kept = node.metadata.pop(_KEY, ((), []))
+            if len(first := list(filter(None, kept))) == len(run.roots):
+                self._compare(stack, zip(first, run.roots, strict=True))
 
     def _compare(self, stack: Stack, runs: Iterable[tuple[_Kept, Any]]) -> None:
         pairs = [(old, new) for old, tensor in runs if old and (new := _keep(tensor)) and old[0] == new[0]]

@@ -4,7 +4,6 @@ It keeps the gradient fields of `Leaf` up to date, so a rule that needs it lists
 """
 
 import sys
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -14,7 +13,8 @@ import torch
 
 from gradsan.history.events import Update, Write
 from gradsan.history.evidence import GradientsCleared, GradientsRead
-from gradsan.history.log import History
+from gradsan.history.log import EVENTS_KEPT, History
+from gradsan.history.tracing import passes_in
 from gradsan.history.values import FROM_GRADIENT, Applied, Backward, Leaf, Mark, Optimizer, Stack, StackEntry, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass, Walk
@@ -24,11 +24,12 @@ from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors, gradient_of
 from gradsan.probe.state.threads import Threads
-from gradsan.torchfacts.nodes import MODULE_HOOK, bare_name
+from gradsan.torchfacts.nodes import MODULE_HOOK
 from gradsan.torchfacts.operators import Role
 
 _CONTRIBUTIONS_KEPT = 8
 _CLEARING = frozenset({"zero_", "fill_", "zeros_", "copy_"})
+_MODULE_HOOK_NODE = f"{MODULE_HOOK}Backward"
 # The value is this leaf's `.grad`, or shares its memory.
 _GRADIENT_OF = Mark[Leaf | None](follows_memory=True)
 
@@ -42,7 +43,8 @@ class Gradients(Sensor):
     tensors: Tensors
     threads: Threads
     _was_hook_registered: bool = False
-    _applied: weakref.WeakSet[Backward] = field(default_factory=weakref.WeakSet)
+    # The latest passes that an update has applied.
+    _applied: set[Backward] = field(default_factory=set)
     # What the last record of each kind said. A loop over the parameters would repeat it for each.
     _read: Sequence[Backward] = ()
     _cleared: Sequence[Backward] = ()
@@ -68,7 +70,7 @@ class Gradients(Sensor):
         """Catch up with clearing that was not seen, as in compiled code."""
         is_confirmed = False
         for leaf in run.backward.reached:
-            if leaf.contributions and gradient_of(leaf) is None:
+            if not leaf.contributions or gradient_of(leaf) is None:
                 leaf.contributions = []
             elif not is_confirmed and self._is_spent(leaf):
                 is_confirmed = any(self.live.gradient_sizes([leaf]))
@@ -83,14 +85,14 @@ class Gradients(Sensor):
             if value.leaf is not None and not backward.accumulates:
                 value.leaf.grad_clock = value.leaf.read_clock = backward.clock
         whole = backward.outermost
-        is_hooked = self._was_hook_registered or any(bare_name(k.__name__) == MODULE_HOOK for k in set(walk.kinds))
+        is_hooked = self._was_hook_registered or _MODULE_HOOK_NODE in [kind.__name__ for kind in set(walk.kinds)]
         self._was_hook_registered &= whole is not backward
         for leaf in backward.reached:
             if (tensor := leaf.tensor()) is None:
                 continue
-            leaf.grad_clock = backward.clock
-            is_hooked = is_hooked or tensor.grad is None or private.has_gradient_hooks(tensor)
-            if tensor.grad is not None and whole not in leaf.contributions[-1:]:
+            leaf.grad_clock, has_grad = backward.clock, tensor.grad is not None
+            is_hooked = is_hooked or not has_grad or private.has_gradient_hooks(tensor)
+            if has_grad and whole not in leaf.contributions[-1:]:
                 leaf.contributions.append(whole)
                 if len(leaf.contributions) > _CONTRIBUTIONS_KEPT:
                     del leaf.contributions[_CONTRIBUTIONS_KEPT // 2]
@@ -133,7 +135,7 @@ class Gradients(Sensor):
             self.grads_cleared([leaf])
 
     def grads_cleared(self, leaves: Sequence[Leaf]) -> None:
-        passes = tuple(dict.fromkeys(backward for leaf in leaves for backward in leaf.contributions))
+        passes = tuple(passes_in(leaves).keys() - self._applied)
         if passes and passes != self._cleared:
             self._cleared = passes
             self.outlet.emit(GradientsCleared(passes, self.stacks.here()))
@@ -141,8 +143,9 @@ class Gradients(Sensor):
             leaf.contributions = []
 
     def written(self, write: Write, sources: tuple[Value, ...]) -> None:
-        self._note_reads(sources)
-        if (owner := _GRADIENT_OF.on(write.aliases[0])) is not None:
+        if sources:
+            self._note_reads(sources)
+        if write.aliases[0].marks and (owner := _GRADIENT_OF.on(write.aliases[0])):
             is_clearing = write.op.removeprefix(private.FOREACH) in _CLEARING
             if is_clearing and not sources:
                 self.grads_cleared([owner])
@@ -158,7 +161,7 @@ class Gradients(Sensor):
                 self._apply([leaf], write.caller, write.stack)
 
     def applying(self, optimizer: Any, update: Update) -> None:
-        leaves = [leaf for leaf in update.optimizer.leaves if gradient_of(leaf) is not None]
+        leaves = [leaf for leaf in update.optimizer.leaves if getattr(leaf.tensor(), "grad", None) is not None]
         self._apply(leaves, update.optimizer, update.stack)
 
     def _apply(self, leaves: list[Leaf], by: Optimizer | StackEntry | None, stack: Stack) -> None:
@@ -166,7 +169,9 @@ class Gradients(Sensor):
         self.outlet.emit(applied)
         for leaf in leaves:
             leaf.applied = applied
-        self._applied.update({backward for leaf in leaves for backward in leaf.contributions})
+        if len(self._applied) > EVENTS_KEPT:
+            self._applied &= passes_in(list(self.history.leaves.values())).keys()
+        self._applied.update(passes_in(leaves))
         self.history.latest_applied = applied
 
 

@@ -97,7 +97,7 @@ class Overwrites(Sensor):
 
     def writing(self, tensor: Any, write: Write) -> None:
         route: Route = "replacement" if write.op == "set.data" else "write"
-        is_hidden = write.op.startswith("dist.") or any(alias.op.name == "data" for alias in write.aliases)
+        is_hidden = write.op.startswith("dist.") or "data" in [alias.op.name for alias in write.aliases]
         self._before(route, write, tensor, write.stack, is_hidden=is_hidden or route == "replacement")
 
     def applying(self, optimizer: Any, update: Update) -> None:
@@ -174,9 +174,11 @@ class Overwrites(Sensor):
                 by_storage.setdefault(change.storage, []).append(change)
                 if change.moved is not None:
                     moves.setdefault(id(change.moved()), []).append(change)
+        if not by_storage:
+            return
         makers = None
         found: list[ChangedSave] = []
-        for node in reversed(run.walk.nodes) if by_storage else ():
+        for node in reversed(run.walk.nodes):
             sequence = private.sequence_of(node)
             if sequence >= newest:
                 break

@@ -44,6 +44,8 @@ class Stacks:
         self.entries: dict[int, StackEntry] = {}
         # A call's offset changes once Python has specialised it, but its place in the source does not.
         self._by_position: dict[object, StackEntry] = {}
+        # The ids of the entries' code that is not the user's, whose frames need no closer look.
+        self._library: set[int] = set()
         # How many of the user's entries have been seen. It rises when the program runs new code.
         self.count = 0
         self._no_callers = _Memo(())
@@ -55,6 +57,7 @@ class Stacks:
 
     def _intern(self, frame: FrameType, offset: int, line: int | None) -> StackEntry:
         if len(self.entries) > _MOST_ENTRIES:
+            self._library.clear()
             self.entries.clear()
             self._by_position.clear()
             self._memos.clear()
@@ -68,6 +71,8 @@ class Stacks:
         # A mode or subclass only passes its caller's call on.
         is_user = code.co_name not in {"__torch_function__", RELAY_NAME} and self.is_user(code.co_filename, module)
         self.count += is_user
+        if not is_user:
+            self._library.add(id(code))
         entry = StackEntry(code, offset, line or code.co_firstlineno, module.partition(".")[0], is_user)
         self.entries[id(code) + offset] = self._by_position[key] = entry
         return entry
@@ -83,10 +88,10 @@ class Stacks:
 
     def above(self, frame: FrameType | None) -> Stack:
         """The user's frames from this one outwards."""
-        entries, start = self.entries, frame
+        entries, library, start = self.entries, self._library, frame
         while frame is not None:
-            entry = entries.get(id(frame.f_code) + frame.f_lasti) or self.entry(frame)
-            if entry.is_user:
+            code = id(frame.f_code)
+            if code not in library and (entry := entries.get(code + frame.f_lasti) or self.entry(frame)).is_user:
                 memo = frame.f_trace
                 if type(memo) is not _Memo:
                     memo = self._memo_for(frame)
@@ -96,11 +101,10 @@ class Stacks:
 
     def _memo_for(self, frame: FrameType) -> "_Memo":
         """A frame's callers stay put while it runs, so they are looked up once. That halves the cost of a call."""
-        entries, pending, outer = self.entries, [frame], self._no_callers
+        library, pending, outer = self._library, [frame], self._no_callers
         caller = frame.f_back
         while caller is not None:
-            entry = entries.get(id(caller.f_code) + caller.f_lasti) or self.entry(caller)
-            if entry.is_user:
+            if id(caller.f_code) not in library and self.entry(caller).is_user:
                 pending.append(caller)
                 if type(caller.f_trace) is _Memo or len(pending) > _DEEPEST:
                     outer = caller.f_trace if type(caller.f_trace) is _Memo else outer

@@ -1,12 +1,13 @@
 """Keeps the history's picture of the program's tensors."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 
 from gradsan.history.log import PAGE_SIZE, History
-from gradsan.history.values import Handle, Leaf, Stack, Value
+from gradsan.history.values import Handle, Leaf, Setup, Stack, Value
 from gradsan.probe import private
 from gradsan.torchfacts.operators import UNSEEN, Op
 
@@ -16,6 +17,7 @@ Parameter = torch.nn.Parameter
 PLAIN = frozenset({Tensor, Parameter})
 DETACHERS = frozenset({"detach", "data"})
 _LONGEST_LIST_OF_NUMBERS = 64
+shared_setup = cache(Setup)
 
 
 def tensors_in(things: Iterable[Any], depth: int = 3) -> Iterator[Any]:
@@ -27,10 +29,12 @@ def tensors_in(things: Iterable[Any], depth: int = 3) -> Iterator[Any]:
             yield from () if is_data else tensors_in(thing, depth - 1)
 
 
-def autocast_on(device: Any) -> Any:
-    """The dtype that autocast is set to for this device. None if it is off."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
+def setup_of(tensor: Any, training: bool | None = None) -> Setup:
+    kind = tensor.device.type if private.is_any_autocast_on() else None
+    is_cast = kind and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return shared_setup(
+        tensor.device, tensor.dtype, torch.get_autocast_dtype(kind) if kind and is_cast else None, training
+    )
 
 
 def is_readable(tensor: Any) -> bool:
@@ -88,7 +92,7 @@ class Tensors:
         return self.known(tensor) or self.adopt(tensor, stack)
 
     def values_in(self, things: Iterable[Any], stack: Stack) -> tuple[Value, ...]:
-        return tuple(self.value_of(tensor, stack) for tensor in tensors_in(things))
+        return tuple([self.known(tensor) or self.adopt(tensor, stack) for tensor in tensors_in(things)])
 
     def adopt(self, tensor: Any, stack: Stack) -> Value:
         """Start following a tensor whose making was not seen."""
@@ -107,9 +111,8 @@ class Tensors:
         value.op, value.stack, value.inputs, value.tracked = op, stack, inputs, tracked
         value.clock, value.step = history.tick(), history.step
         value.first = value.last = 0
-        value.device, value.dtype = tensor.device, tensor.dtype
-        value.autocast = autocast_on(value.device) if private.is_any_autocast_on() else None
-        value.training = value.grad_off = value.leaf = value.marks = None
+        value.setup = setup_of(tensor)
+        value.grad_off = value.leaf = value.marks = None
         for source in inputs:
             if source.marks is not None:
                 if op.aliases:
@@ -133,8 +136,8 @@ class Tensors:
         return leaf if leaf is not None and leaf.tensor() is tensor else None
 
     def leaf_of(self, tensor: Any, made_at: Stack = ()) -> Leaf:
-        leaf = self.known_leaf(tensor)
-        if leaf is None:
+        leaf = self.history.leaves.get(id(tensor))
+        if leaf is None or leaf.tensor() is not tensor:
             leaf = Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor), made_at, self.history.step)
             leaf.made_clock = self.history.tick()
             self.history.leaves[id(tensor)] = leaf

@@ -62,7 +62,7 @@ class GradientCut(Detector):
         stack, previous = backward.stack, self._previous.get(backward.stack)
         self._passes[stack] += 1
         is_due = self._passes[stack] <= _FIRST_PASSES or backward.step >= self._traced[stack] + _REST
-        if is_due or any(s.term and not s.is_judged and s.backward.clock == previous for s in self._suspects.values()):
+        if is_due or previous in [s.backward.clock for s in self._suspects.values() if s.term and not s.is_judged]:
             self._traced[stack] = backward.step
             self._trace(backward, previous)
         self._previous[stack] = self._previous_pass = backward.clock

@@ -69,7 +69,7 @@ class GraphLeak(Detector):
         spans = self._inherited_spans(event.calls)
         if len(self._spans) > self._sweep_at:
             self._spans = {value: span for value, span in self._spans.items() if is_current(value)}
-            self._sweep_at = 2 * len(self._spans)
+            self._sweep_at = max(2 * len(self._spans), _MOST_HELD)
         for value in filter(is_current, alive.values()):
             self._spans[value] = spans.get(value, 0) + 1
             if value.stack in self._piles or len(self._piles) < _MOST_PILES:
@@ -110,7 +110,7 @@ class GraphLeak(Detector):
         return any(leaf.applied is not None and leaf.applied.clock > pile.clock for leaf in pile.leaves)
 
     def _stopped(self, pile: _Pile) -> None:
-        if pile.evidence < _NEVER_FORGIVEN or pile.size >= pile.evidence:
+        if pile.evidence and (pile.evidence < _NEVER_FORGIVEN or pile.size >= pile.evidence):
             pile.is_bounded, pile.evidence = pile.is_bounded or pile.evidence >= _SUSPICIOUS, 0
             self._piles.withdraw(pile, may_return=True)
 

@@ -63,10 +63,13 @@ class NotOptimized(Detector):
 
     @handles(Backward)
     def backward_ended(self, backward: Backward) -> None:
-        loose = [leaf for leaf in backward.reached if leaf.is_parameter and leaf.made_at and not _is_tended(leaf)]
+        loose = [leaf for leaf in backward.reached if not leaf.optimizers and _is_loose(leaf)]
         if waiting := {each for leaf in backward.reached for each in leaf.optimizers if not each.has_stepped}:
             self._unstepped.update(waiting)
             self._unstepped = Counter({each: n for each, n in self._unstepped.items() if not each.has_stepped})
+        self._withdraw_trained()
+        if not loose:
+            return
         if new := [leaf for leaf in loose if leaf not in self._known]:
             self._sort(new, backward)
         trained = self.context.history.latest_applied
@@ -75,7 +78,6 @@ class NotOptimized(Detector):
             if trained is not None and trained.clock > group.counted_clock:
                 group.evidence, group.counted_clock = group.evidence + 1, backward.clock
                 self._groups.review(group)
-        self._withdraw_trained()
 
     def _withdraw_trained(self) -> None:
         for group in self._groups.values():
@@ -184,6 +186,10 @@ class NotOptimized(Detector):
 
 def _is_tended(leaf: Leaf) -> bool:
     return bool(leaf.optimizers or leaf.written_clock or leaf.applied)
+
+
+def _is_loose(leaf: Leaf) -> bool:
+    return leaf.is_parameter and bool(leaf.made_at) and not _is_tended(leaf)
 
 
 def _first_use(backward: Backward, context: Context) -> int:

@@ -1,10 +1,10 @@
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from gradsan.findings.model import Finding
 from gradsan.history.evidence import GradientsCleared, GradientsRead
+from gradsan.history.tracing import passes_in
 from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack
 from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.story import Story
@@ -18,7 +18,7 @@ _PATIENCE = 3
 # Below this share, lost passes are skipped steps or the remainder of an epoch.
 _LOST_SHARE = 0.4
 _NEVER_STEPPED = 50
-_MOST_WAITING = 64
+_MOST_WAITING, _MOST_FATES = 64, 2048
 _CLEAR = "clear the gradients"
 
 
@@ -60,12 +60,15 @@ class StaleGradient(Detector):
         super().__init__(context)
         self._mixed = Suspects[_Mixed](self, lambda mixed: mixed.tell())
         self._lost = Suspects[_Lost](self, lambda lost: _tell_lost(lost, context))
-        self._fates: weakref.WeakKeyDictionary[Backward, _Fate] = weakref.WeakKeyDictionary()
+        # By the pass's clock, for the latest ones.
+        self._fates: dict[int, _Fate] = {}
         self._first_seen: dict[Stack, int] = {}
         self._waiting: list[Backward] = []
 
     def _fate(self, backward: Backward) -> _Fate:
-        return self._fates.get(backward) or self._fates.setdefault(backward, _Fate())
+        if len(self._fates) > _MOST_FATES:
+            self._fates = dict(list(self._fates.items())[_MOST_FATES // 2 :])
+        return self._fates.get(backward.clock) or self._fates.setdefault(backward.clock, _Fate())
 
     def resumed(self) -> None:
         self._waiting.clear()
@@ -92,14 +95,18 @@ class StaleGradient(Detector):
         if not event.leaves:
             # The pass was meant for this optimizer but did not reach it, which is a matter for `gradient-cut`.
             self._waiting = [backward for backward in self._waiting if self._fate(backward).cleared_at]
-        summed = [leaf for leaf in event.leaves if len(leaf.contributions) > 1]
-        if twice := [leaf for leaf in summed if self._is_reapplied(leaf, event)]:
-            tell = partial(_tell_twice, twice, event, self.context)
-            self._count(("twice", event.by), twice[0].contributions[-1], tell)
-        elif isinstance(event.by, Optimizer):
-            any(self._check_leftover(leaf, event) for leaf in summed)
-        for fate in map(self._fate, {backward for leaf in event.leaves for backward in leaf.contributions}):
+        passes = passes_in(event.leaves)
+        if len(passes) > 1:
+            self._check_sums([leaf for leaf in event.leaves if len(leaf.contributions) > 1], event)
+        for fate in map(self._fate, passes):
             fate.is_used, fate.applied_by[event.by] = True, event.clock
+
+    def _check_sums(self, leaves: list[Leaf], applied: Applied) -> None:
+        if twice := [leaf for leaf in leaves if self._is_reapplied(leaf, applied)]:
+            tell = partial(_tell_twice, twice, applied, self.context)
+            self._count(("twice", applied.by), twice[0].contributions[-1], tell)
+        elif isinstance(applied.by, Optimizer):
+            any(self._check_leftover(leaf, applied) for leaf in leaves)
 
     def _is_reapplied(self, leaf: Leaf, applied: Applied) -> bool:
         first, last = leaf.contributions[0], leaf.contributions[-1]
@@ -140,12 +147,13 @@ class StaleGradient(Detector):
         waiting, self._waiting = self._waiting, []
         for backward in waiting:
             fate = self._fate(backward)
-            is_lost = not fate.is_used and bool(fate.cleared_at)
-            trained = [leaf for leaf in backward.reached if leaf.optimizers or leaf.applied] if is_lost else []
-            if not (fate.is_used or is_lost) or any(backward in leaf.contributions for leaf in trained):
+            trained = [] if fate.is_used else [leaf for leaf in backward.reached if leaf.optimizers or leaf.applied]
+            if fate.is_used:
+                self._settle(backward, ())
+            elif not fate.cleared_at or backward in passes_in(trained):
                 self._waiting.append(backward)
-            elif trained or not is_lost:
-                self._settle(backward, fate.cleared_at if is_lost else ())
+            elif trained:
+                self._settle(backward, fate.cleared_at)
 
     def _settle(self, backward: Backward, lost_at: Stack) -> None:
         lost = self._lost.get(backward.stack) or self._lost.setdefault(backward.stack, _Lost(backward))
@@ -154,7 +162,7 @@ class StaleGradient(Detector):
             lost.evidence, lost.latest, lost.cleared_at = lost.evidence + 1, backward, lost_at
             if len(lost.steps) < _PATIENCE:
                 lost.steps.add(backward.step)
-        if lost.evidence < _LOST_SHARE / 2 * lost.passes:
+        if lost.is_judged and lost.evidence < _LOST_SHARE / 2 * lost.passes:
             self._lost.withdraw(lost, may_return=True)
         elif lost_at and lost.evidence >= _LOST_SHARE * lost.passes:
             lost.seen_step = backward.step

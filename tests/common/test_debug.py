@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from gradsan.rules.catalog import RULES
 
 HEADER = "import os, torch\nfrom torch import nn\n"
@@ -27,6 +29,15 @@ def test_the_log_has_the_traceback_of_a_swallowed_fault(project):
     assert (done.returncode, done.stdout) == (0, "1.0\n")
     log = (project.folder / "debug.log").read_text()
     assert re.search(r"(?s)internal error in recording calls\nTraceback.*ZeroDivisionError", log)
+
+
+@pytest.mark.parametrize("command", [["test_it.py"], ["-m", "pytest", "--gradsan", "-k", "test_it"]], ids=str)
+def test_the_log_is_written_without_the_launcher(project, command):
+    watching = "if __name__ == '__main__':\n    import gradsan\n    gradsan.enable()\n"
+    project.write("test_it.py", f"{watching}def test_it(): pass\n")
+    project.env["GRADSAN_DEBUG"] = "debug.log"
+    assert project.python(*command).returncode == 0
+    assert "sensor gradients is on" in (project.folder / "debug.log").read_text()
 
 
 def test_a_log_that_cannot_be_written_is_refused_before_the_program_starts(project):

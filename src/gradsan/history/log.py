@@ -87,7 +87,7 @@ class History:
         return self.values.get(id(value())) is value
 
     def held_leaves(self) -> list[Leaf]:
-        """Those that an optimizer holds."""
+        """The leaves that an optimizer holds."""
         return list(dict.fromkeys(leaf for each in list(self.optimizers.values()) for leaf in each.leaves))
 
     def makers(self, backward: Backward | None = None) -> dict[int, Value]:
@@ -101,7 +101,7 @@ class History:
 
 
 def drop_dead(records: dict[int, T], referent: Callable[[T], object]) -> None:
-    """Another thread may give a dead object's id to a new one meanwhile."""
+    """Remove the records of dead objects. Another thread may give such an id to a new object meanwhile."""
     for key, record in records.copy().items():
         if referent(record) is None and records.get(key) is record:
             records.pop(key, None)

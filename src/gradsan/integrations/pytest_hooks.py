@@ -8,6 +8,7 @@ import pytest
 
 # Before the tests are collected: a file that changes after this import is not quoted.
 import gradsan.source.files  # noqa: F401
+from gradsan.common import debug
 from gradsan.common.errors import InputError
 from gradsan.config import check_rules, load_config
 from gradsan.render.terminal import finding_text
@@ -22,6 +23,7 @@ _EXPLANATION = pytest.StashKey[str]()
 
 def settings_of(config: pytest.Config) -> Settings:
     try:
+        debug.start()
         return replace(load_config(config.rootpath).settings(), steps=None, every_step=True)
     except InputError as error:
         raise pytest.UsageError(f"gradsan: {error}") from None

@@ -1,1 +1,1 @@
-"""Every hook into PyTorch."""
+"""All contact with the running program: hooks into PyTorch, and the sensors that gather evidence from them."""

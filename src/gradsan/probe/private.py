@@ -45,7 +45,7 @@ def _find(path: str, loss: str = EVERYTHING, stand_in: Any = None) -> Any:
 
 
 def require(owner: Any, name: str) -> Any:
-    """For the APIs of a single part, which `Missing` switches off."""
+    """`getattr` for a private name that one part needs. Raises `Missing`, which switches that part off."""
     if not hasattr(owner, name):
         prefix = f"{owner.__module__}." if isinstance(owner, type) else ""
         raise Missing(f"{prefix}{owner.__name__}.{name}")
@@ -53,7 +53,7 @@ def require(owner: Any, name: str) -> Any:
 
 
 def resolve(path: str) -> Any:
-    """The same for a class, by its full name."""
+    """Like `require`, for a class given by its full name."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -185,7 +185,7 @@ def are_hooks_set() -> bool:
 
 
 def may_be_packed(node: Any) -> bool:
-    """Where saves are opaque, `SavedTensorHooks` puts its answer here while a watcher runs."""
+    """Whether hooks may hold a node's saved tensors. On PyTorch 2.9, `SavedTensorHooks` replaces this function."""
     return True
 
 
@@ -194,7 +194,7 @@ def _entries(saved: Any) -> list[Any]:
 
 
 def _opaque_complaints(node: Any, slot: SavedSlot, entries: list[Any]) -> list[tuple[Any, str]]:
-    """Only a pack hook is shown an overwritten tensor. Hooks end the version check, so ours go on refusing."""
+    """`complaints` on 2.9, where only a pack hook is shown the tensor. Ours go on raising the version error."""
     key, message = f"gradsan.refused.{slot.name}", ""
     try:
         if not may_be_packed(node):
@@ -245,7 +245,7 @@ def complaints(node: Any, slot: SavedSlot) -> list[tuple[Any, str]]:
 
 
 def is_freed(node: Any, slot: SavedSlot) -> bool:
-    """Only unpacking tells a freed slot from an unused one. With no tensor or hook in it, that is harmless."""
+    """Whether backward has freed a slot. Only unpacking tells, which is harmless with no tensor or hook in it."""
     if ARE_SAVES_OPAQUE:
         return False
     for entry in _entries(getattr(node, slot.raw)):
@@ -276,7 +276,7 @@ def unobserved() -> Iterator[None]:
 
 
 def may_read_values() -> bool:
-    """False while the work is being recorded for later, when reading a value would break the recording."""
+    """False during tracing, CUDA graph capture and `torch.func` transforms, which reading a value would break."""
     if VALUES in missing:
         return False
     autograd = sys.modules.get("torch._dynamo.compiled_autograd")
@@ -402,7 +402,7 @@ def compiled_call_hooks(frames: Any, enter: Callable[[], Callable[[], None]]) ->
 
 
 def forget_compiler_tables() -> None:
-    """They may have been filled with our wrappers instead of PyTorch's functions."""
+    """Clear Dynamo's caches of PyTorch's functions, which may hold our wrappers."""
     rules, variables = sys.modules.get("torch._dynamo.trace_rules"), sys.modules.get("torch._dynamo.variables.torch")
     if rules is not None and variables is not None:
         # A release without one of these caches has nothing in it to forget.

@@ -233,7 +233,7 @@ class Monitor:
         self.publish_coverage()
 
     def after_fork(self) -> None:
-        """The parent reports what happened so far, and may have held the lock."""
+        """Start anew in a forked child. The parent reports what happened so far, and may have held the lock."""
         self.coverage = Coverage()
         self.detectors.start_again()
         self._lock = threading.RLock()

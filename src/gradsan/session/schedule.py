@@ -17,7 +17,7 @@ class Schedule:
         self._next_shape, self._gap = 0, _SHORTEST_GAP
 
     def is_close(self, step: int, *, is_suspicious: bool = False) -> bool:
-        """Ask this once, as each step begins."""
+        """Whether to watch this step closely. Ask once, as it begins: the answer uses up allowance."""
         if self._settings.every_step:
             return True
         if self._settings.watch_steps is not None:

@@ -143,7 +143,7 @@ class Watcher:
             monitor.probe.stop()
 
     def _stop_with_multiprocessing(self) -> None:
-        """Its children skip `atexit` and `sys.excepthook`."""
+        """Stop when a `multiprocessing` child ends, since it skips `atexit` and `sys.excepthook`."""
         assert self._monitor is not None
 
         def run(original: Any, args: Any, kwargs: Any) -> Any:

@@ -50,7 +50,7 @@ def copy_nodes(walk: Walk) -> dict[Any, Node]:
 
 
 def snapshot(walk: Walk, tensors: Tensors, makers: dict[int, Value]) -> list[Node]:
-    """Only the recorded writes tell what is overwritten: asking PyTorch could rebuild the node of a view."""
+    """Copy a graph. What is overwritten comes from the recorded writes: asking PyTorch could rebuild a view's node."""
     written, nodes = _last_writes(tensors.history), copy_nodes(walk)
     for live in walk.accumulators:
         nodes[live].leaf = leaf_for(live.variable, tensors)
@@ -67,12 +67,12 @@ def snapshot(walk: Walk, tensors: Tensors, makers: dict[int, Value]) -> list[Nod
 
 
 def leaf_for(tensor: Any, tensors: Tensors) -> Leaf:
-    """Leaves no record behind: a weak reference to a parameter breaks `swap_tensors`."""
+    """A tensor's `Leaf`, without storing a new one: a weak reference to a parameter breaks `swap_tensors`."""
     return tensors.known_leaf(tensor) or Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor))
 
 
 def _is_later(write: Write | None, node: Node, maker: Value | None) -> bool:
-    """An in-place operation may save its own result, and its write is then numbered just after its node."""
+    """Whether the write came after the node. An in-place operation's own write is numbered just after its node."""
     if write is None:
         return False
     if maker is None or (maker.stack[:1] and maker.stack[0].is_inferred):

@@ -34,7 +34,7 @@ class Templates:
             self._recent[backward.stack] = _Template(walk.kinds, walk.sequences)
 
     def settle(self) -> None:
-        """The window ends: look up the calls, while the history still has them."""
+        """As light steps begin, look up the call behind each node, while the history still has them."""
         makers = self._history.makers()
         for stack, template in self._recent.items():
             found = [makers.get(sequence) for sequence in template.sequences]
@@ -72,7 +72,7 @@ def _stand_in(maker: Value, stack: Stack, sequence: int, step: int) -> Value:
 
 
 def _aligned(ours: list[type], theirs: list[type]) -> list[tuple[int, int]]:
-    """Pairs of indices. Both ends usually match, and only the middle needs a search."""
+    """The indices of the nodes that correspond. Both ends usually match, and only the middle needs a search."""
     shorter = min(len(ours), len(theirs))
     tail = next((at for at in range(shorter) if ours[-1 - at] is not theirs[-1 - at]), shorter)
     head = next((at for at in range(shorter - tail) if ours[at] is not theirs[at]), shorter - tail)

@@ -24,7 +24,7 @@ keep_from_compiler(_call_hook, callees_too=True)
 
 @dataclass
 class Walk:
-    """Holds nodes, and so their activations: drop it as soon as the pass ends."""
+    """The nodes of a graph. It keeps their activations alive, so drop it as soon as the pass ends."""
 
     # An ordered set, newest first, as the engine runs them. Their edges are read when needed: on a large graph,
     # keeping those tuples sets off full garbage collections that cost more than the walk.
@@ -92,13 +92,13 @@ def node_of(root: Any) -> Any:
 
 
 def walk_graph(roots: Iterable[Any], most: int = -1) -> Walk:
-    """With `most`, only that many of the newest nodes."""
+    """The graph behind these nodes. With `most`, only that many of its newest nodes."""
     nodes = list(dict.fromkeys(filter(None, roots)))
     return (_walk_small(nodes) if most < 0 else None) or _walk_in_order(nodes, most)
 
 
 def _walk_small(roots: list[Any]) -> Walk | None:
-    """A graph with few nodes cannot be too deep, and not counting depth is twice as fast."""
+    """Walk without counting depth, which is twice as fast. None if the graph is large enough to be too deep."""
     found = {None, *roots}
     pending, accumulators, numbers = roots[:], [], {}
     for node in pending:

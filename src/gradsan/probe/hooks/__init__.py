@@ -1,1 +1,1 @@
-"""Where PyTorch calls gradsan. Hooks feed the recorders and send signals, and know no sensor."""
+"""Where PyTorch calls gradsan. Hooks pass on what they see to the recorders and sensors."""

@@ -125,7 +125,7 @@ class Engine(Part):
         return run
 
     def _known_shape(self, backward: Backward, *, is_new_code: bool) -> object:
-        """None if the pass has a new one, which asks for a close look."""
+        """The pass's shape, if a close step has seen it. A new one asks for close steps, and gives None."""
         if self._thread != threading.get_ident():
             self.threads.note_training()
             is_new_code, self._thread = True, threading.get_ident()

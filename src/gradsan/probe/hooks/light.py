@@ -56,7 +56,7 @@ class Light(Part):
     _swaps: list[tuple[Any, str, Any, Any]] = field(default_factory=list)
 
     def find_spec(self, *_: object) -> None:
-        """Stands in `sys.meta_path`. A module that is being imported may build tables of PyTorch's functions."""
+        """Take the wrappers out when an import starts, since a module may build tables of PyTorch's functions."""
         self._swap(False)
 
     def install(self) -> None:
@@ -148,7 +148,7 @@ class Light(Part):
         return wrapper
 
     def _overridden(self, owner: Any, name: str, own: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
-        """A subclass or mode is told the method by looking it up on Tensor, and may compare it with the real one."""
+        """Call with the wrapper taken out: a subclass or mode may compare the method with the real one."""
         if is_dynamo_compiling():
             return wrapper.__wrapped__(*args, **kwargs)
         self.modes.current.sync()
@@ -160,7 +160,7 @@ class Light(Part):
                 exchange(owner, name, own, wrapper)
 
     def _watched(self, original: Any, op: str, args: Any, kwargs: Any, frame: FrameType) -> Any:
-        """Written flat, and without `Guard.run`: each Python call here costs a small model half a percent."""
+        """Make the call and log its writes. Inlined: each Python call here costs a small model half a percent."""
         tier, stacks, history = self.tier, self.stacks, self.history
         count, writes = stacks.count, []
         try:

@@ -1,4 +1,4 @@
-"""Keeps the function mode out of places where its presence would change the program, and in every thread."""
+"""Puts the function mode into each new thread, and keeps it out of code that it would change."""
 
 import os
 import sys
@@ -75,7 +75,7 @@ class ModeScope(Part):
             self.patches.intercept(torch, "compile", self._give_way)
 
     def _give_way(self, original: Any, args: Any, kwargs: Any) -> Any:
-        """With no way to stay out of compiled code, only leaving keeps the program as it is."""
+        """Stop watching, on a PyTorch where gradsan cannot stay out of compiled code."""
         self.patches.undo()
         return original(*args, **kwargs)
 

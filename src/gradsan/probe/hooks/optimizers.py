@@ -59,7 +59,7 @@ class Optimizers(Part):
             self.patches.on_undo(register(hook).remove)
 
     def _zero_grad(self, original: Any, args: Any, kwargs: Any) -> Any:
-        """Telling the sensors in one go saves two recorded calls for each parameter."""
+        """Run it unwatched and tell the sensors once, which saves two recorded calls for each parameter."""
         if not self.tier.is_close:
             return original(*args, **kwargs)
         mode = self.modes.current
@@ -104,7 +104,7 @@ class Optimizers(Part):
         return record
 
     def _begin_routine(self, optimizer: Any) -> bool:
-        """A light step of one of PyTorch's optimizers, from a known place: the short form of `_before`."""
+        """The short form of `_before`, for a light step of one of PyTorch's optimizers from a known line."""
         history = self.history
         record, steps = history.optimizers.get(id(optimizer)), self.threads.current.steps
         if not self.light.is_installed or steps or record is None or record.live() is not optimizer:
@@ -150,7 +150,7 @@ class Optimizers(Part):
             self.sensors.applying(optimizer, update)
 
     def _watched(self, closure: Any, optimizer: Any, update: Update) -> Any:
-        """Lightning runs the whole training step as a closure."""
+        """Wrap a step's closure so that its calls are seen. Lightning runs the whole training step in one."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             self.threads.current.closures += 1
@@ -172,7 +172,7 @@ class Optimizers(Part):
         return watched
 
     def _abandon(self, optimizer: Any) -> Update | None:
-        """PyTorch calls no hook after a step that raised."""
+        """Undo what `_before` set up. Also needed after a step that raised, when PyTorch calls no hook."""
         update, paused = self.threads.current.steps.pop(id(optimizer), (None, False))
         self.light.is_bypassed = False
         if paused:
@@ -193,7 +193,7 @@ class Optimizers(Part):
 
 
 def _copy_of(group: dict[str, Any], leaves: Iterator[Leaf]) -> Group:
-    """`leaves` are those of this group and the ones after it."""
+    """The record of a param group. Takes its leaves from the front of `leaves`."""
     options = {
         name: option
         for name, option in group.items()

@@ -21,7 +21,7 @@ ABSENT = object()
 
 
 def exchange(owner: Any, name: str, old: Any, new: Any) -> None:
-    """Either may be `ABSENT`. What someone else has put there meanwhile stays."""
+    """Set an attribute to `new`, unless someone else has replaced `old` meanwhile. Either may be `ABSENT`."""
     if vars(owner).get(name, ABSENT) is old:
         if new is ABSENT:
             delattr(owner, name)

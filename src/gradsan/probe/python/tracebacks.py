@@ -6,6 +6,7 @@ from types import TracebackType
 
 # The function through which a call seems to come from the program's own line.
 RELAY_NAME = "<gradsan relay>"
+# That of the probe, the only part of gradsan that stands between the program and PyTorch.
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -15,7 +16,7 @@ def _is_own(entry: TracebackType) -> bool:
 
 
 def drop_own_frames(error: BaseException) -> None:
-    """Call this just before a bare `raise`, which does not add the current frame again."""
+    """Cut gradsan's frames from a traceback. Follow it with a bare `raise`, which adds no frame again."""
     entry = error.__traceback__
     while entry is not None and _is_own(entry):
         entry = entry.tb_next
@@ -40,7 +41,7 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def drop_detours(error: BaseException) -> None:
-    """Under a function mode, PyTorch's Python functions call themselves again through `handle_torch_function`."""
+    """Remove the frames that a function mode adds, when PyTorch's functions go through `handle_torch_function`."""
     for link in chain_of(error):
         kept: list[TracebackType] = []
         entries = [entry for entry in traceback_of(link) if not _is_own(entry)]

@@ -73,7 +73,7 @@ _MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def summarize(tensors: Iterable[Any], *measures: str) -> list[Summary | None]:
-    """None for what is absent, empty or unreadable, and for all while reading would break a recording."""
+    """A summary of each tensor. None for one that is absent, empty or unreadable, or while no value may be read."""
     with private.unobserved():
         may_read = private.may_read_values()
         chosen = [t.detach() if may_read and t is not None and is_readable(t) and t.numel() else None for t in tensors]
@@ -97,7 +97,7 @@ def nonfinite_among(tensors: Iterable[Any]) -> list[int]:
 
 
 def are_gradients_finite(sentinels: dict[Leaf, bool]) -> bool:
-    """Each light pass pays for this, and Python adds up a short CPU vector faster than PyTorch dispatches a call."""
+    """Check a few gradients in a light pass. Python adds up a short CPU vector faster than PyTorch dispatches."""
     for leaf, is_short_vector in sentinels.items():
         grad: Any = getattr(leaf.tensor(), "grad", None)
         is_short = is_short_vector and type(grad) is Tensor and grad.layout is torch.strided

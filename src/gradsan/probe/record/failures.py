@@ -34,7 +34,7 @@ class Failures(Part):
     _missing_grad: Failure | None = None
 
     def _is_new(self, error: BaseException, began: int, *, in_backward: bool = False) -> bool:
-        """An error passes several hooks on its way out. The innermost explains it."""
+        """Whether to explain this error here. It passes several hooks on its way out, and the innermost does."""
         if any(identity == id(error) and clock > began for identity, clock in self._explained):
             return False
         if not self.listener.concerns(error, in_backward=in_backward):

@@ -57,6 +57,6 @@ class Postmortem(Part):
 
 
 def _described(slot: Saved, overwritten: list[Overwritten]) -> list[Saved]:
-    """PyTorch 2.9 shows an overwritten tensor only with its complaint."""
+    """The slot, with its shape filled in on PyTorch 2.9, which shows an overwritten tensor only after an error."""
     known = [] if slot.description else [saved for saved in overwritten if saved.name == slot.name]
     return [Saved(slot.name, saved.description, saved.size, "overwritten") for saved in known] or [slot]

@@ -33,7 +33,7 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 def _instances(kinds: Iterable[type]) -> list[Any]:
-    """Python refuses to finish a tuple that we hold, so no other thread may run while we hold every object."""
+    """All objects of these types. No thread may run while we hold the heap: one that fills a tuple would fail."""
     heap: list[Any] = []
     found: list[Any] = []
     are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, heap)))
@@ -60,7 +60,7 @@ class Names:
         return self._leaves[leaf]
 
     def of_leaves(self, leaves: Iterable[Leaf]) -> dict[Leaf, str]:
-        """Those that have a name, for one scan at most."""
+        """The names of the leaves that have one. Scans the heap once at most."""
         tensors = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None}
         if any(leaf.is_parameter and self._scanned(tensor) is None for leaf, tensor in tensors.items()):
             self._scan()
@@ -123,7 +123,7 @@ class Names:
             frame = frame.f_back
 
     def _variables(self) -> dict[int, str]:
-        """Globals only: reading a running function's locals would keep them alive."""
+        """The names of the user's globals, by id. Reading a running function's locals would keep them alive."""
         spaces = [vars(sys.modules["__main__"]), *(frame.f_globals for frame in self._user_frames())]
         return {id(thing): name for space in spaces for name, thing in reversed(list(space.items())) if name[0] != "_"}
 

@@ -48,7 +48,7 @@ def is_readable(tensor: Any) -> bool:
 
 
 def values_of(leaf: Leaf) -> Any:
-    """None if they cannot be read. The alias keeps their memory, even if another thread assigns the leaf's `.data`."""
+    """A leaf's `.data`, or None if it is unreadable. It keeps the memory even if another thread replaces it."""
     tensor = leaf.tensor()
     return tensor.data if tensor is not None and is_readable(tensor) else None
 
@@ -58,7 +58,7 @@ def gradient_of(leaf: Leaf) -> Any:
 
 
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
-    """A wrapper may step before it has any."""
+    """Its `param_groups`, which a wrapper around an optimizer may lack."""
     return getattr(optimizer, "param_groups", [])
 
 

@@ -48,7 +48,7 @@ def find_carried(
     *,
     after_failure: bool = True,
 ) -> Carried | None:
-    """`value` is the tensor if its making was recorded, and `sequence` the number of its node."""
+    """Find what keeps an old graph. `value` is the tensor, if it was recorded, and `sequence` its node's number."""
     again = _made_again(value, context) if value is not None else []
     # A variable that carries state has moved on to the newest value by now.
     wanted = [twin for twin in (value, *again[-1:]) if twin is not None and twin() is not None]
@@ -74,7 +74,7 @@ def find_carried(
 
 
 def _made_again(value: Value, context: Context) -> list[Value]:
-    """The same result of the same line, in the rounds after a backward."""
+    """What the line that made `value` made in its place after later backward passes."""
     inferred = context.history.inferred
     if inferred.get(value.first) is value:
         twins = (twin for twin in inferred.values() if twin.stack is value.stack and twin.step > value.step)

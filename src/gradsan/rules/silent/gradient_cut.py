@@ -26,7 +26,7 @@ _FIRST_PASSES, _REST = 6, 50
 
 @dataclass(eq=False)
 class _Cut(Suspect):
-    """The evidence is the number of steps in which it starved parameters, or of passes in which it killed a term."""
+    """A cut. The evidence is the steps in which parameters behind it got no gradient, or a loss term no graph."""
 
     patience, patience_at_exit = 5, _AT_EXIT
     cut: Value
@@ -163,7 +163,7 @@ def _behind(roots: Sequence[Value], previous: int | None) -> list[Value]:
 
 
 def _counts(cut: Value, previous: int | None) -> bool:
-    """Features that were computed once under `no_grad` are data, not a cut."""
+    """Whether a cut may be a fault. Features that were computed once under `no_grad` are data."""
     is_new = previous is not None and cut.clock > previous
     return is_new or (cut.grad_off is None and cut.op.role is not Role.WRITE)
 

@@ -26,7 +26,7 @@ class DeadTerm:
 
 
 def dead_terms(backward: Backward, since: int, history: History) -> list[DeadTerm]:
-    """Those computed from trained parameters after the clock `since`."""
+    """The terms without a graph that were computed from trained parameters after the clock `since`."""
     spine = list(_spine(backward.roots))
     live = {value for value, _ in spine if value.tracked and value.leaf is None}
     found = []

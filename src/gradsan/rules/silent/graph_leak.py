@@ -100,7 +100,7 @@ class GraphLeak(Detector):
         pile.clock, pile.seen_step = self.context.history.tick(), value.step
 
     def _is_trained(self, pile: _Pile, value: Value) -> bool:
-        """A graph that grows between updates is an episode or an unrolled loop, which one backward will consume."""
+        """Whether its parameters were updated since it last grew. If not, it is an episode or an unrolled loop."""
         if pile.leaves is None:
             behind = list(islice(ancestors([value], across_cuts=False), 4000))
             # A list of `w.clone()` holds no more than the copies that were asked for.

@@ -174,7 +174,7 @@ def _is_never_stepped(backward: Backward) -> bool:
 
 
 def _lies_after(leaves: Sequence[Leaf], server: Optimizer, backward: Backward) -> bool:
-    """Whether a pass only went through these leaves on its way to the server's, as through a critic."""
+    """Whether a pass only went through these leaves to reach those of `server`, as through a GAN's critic."""
     ours = set(leaves)
     order = [leaf in ours for leaf in backward.reached if leaf in ours or server in leaf.optimizers]
     return bool(order) and order[0] and not order[-1]

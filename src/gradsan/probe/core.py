@@ -53,6 +53,7 @@ class Probe:
         hooks: list[Any] = [Engine, Optimizers, Writes, Constructors, FunctionHooks, ModeScope]
         for hook in hooks + [SavedTensorHooks] * SavedTensorHooks.is_needed:
             self.guard.install(hook.subject, self.part(hook).install)
+        # A hook stops the probe by undoing the patches.
         self.patches.on_undo(self._leave)
         self.tier.is_close = True
         self.modes.current.sync()
@@ -68,6 +69,7 @@ class Probe:
                 self.sensors.add(self.part(kind))
 
     def stop(self) -> None:
+        self._leave()
         self.patches.undo()
 
     def _leave(self) -> None:

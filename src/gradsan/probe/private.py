@@ -3,6 +3,7 @@
 Each is looked up once, at import. One that is missing gets a stand-in, and `missing` says what that costs.
 """
 
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
@@ -361,7 +362,8 @@ def checkpoint_record(module: Any) -> Any:
     """The class that holds the state of one non-reentrant checkpoint."""
     record = require(module, "_CheckpointFrame")
     # Only instances have these.
-    for name in sorted({"metadata_fn", "weak_holders", "recomputed"}.difference(record.__init__.__code__.co_names)):
+    assigned = inspect.unwrap(record.__init__).__code__.co_names
+    for name in sorted({"metadata_fn", "weak_holders", "recomputed"}.difference(assigned)):
         raise Missing(f"{module.__name__}.{record.__name__}.{name}")
     return record
 

@@ -70,7 +70,7 @@ class Monitor:
                 if rule.detector:
                     self.detectors.add(rule.name, rule.detector)
                 self.probe.add_sensors(*rule.sensors)
-        debug.log(f"watching {' '.join(sys.argv)} with PyTorch {torch.__version__}, {settings}")
+        debug.log(f"watching {sys.orig_argv} with PyTorch {torch.__version__}, {settings}")
 
     def concerns(self, error: BaseException, *, in_backward: bool = False) -> bool:
         said = f"{type(error).__name__} {error.args[:1]}"

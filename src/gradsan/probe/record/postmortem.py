@@ -44,15 +44,19 @@ class Postmortem(Part):
             node.leaf = self.tensors.leaf_of(live.variable)
         if (kind := private.function_of(live)) is not None:
             node.function = self.functions.describe(kind)
-        found = []
+        found, freed = [], {}
         for slot in private.saved_slots(live):
             for tensor, complaint in private.complaints(live, slot):
+                if ErrorKind.GRAPH_FREED.search(complaint):
+                    freed[slot.name] = Saved(slot.name, state="freed")
                 versions = ErrorKind.SAVED_VERSIONS.search(complaint)
                 if versions and tensor is not None and private.version_of(tensor) == int(versions[1]):
                     facts = private.storage_of(tensor), int(versions[2]), describe(tensor), size_of(tensor)
                     found.append(Overwritten(slot.name, *facts, self.tensors.known(tensor), node))
         slots = saved_by(live, frozenset(saved.name for saved in found))
         node.saved = tuple(described for slot in slots for described in _described(slot, found))
+        # Some releases tell that only by unpacking, which `saved_by` avoids.
+        node.saved += () if node.is_freed else tuple(freed.values())
         return found
 
 

@@ -116,7 +116,9 @@ class Sensors(Sensor):
                 try:
                     handler(*args)
                 except Exception as fault:
-                    if self._guard.give_up(handler.__qualname__, fault, handler.__module__):
+                    # Named as a whole, so said once. Its other methods still run, and take its hooks off.
+                    sensor = handler.__qualname__.partition(".")[0]
+                    if self._guard.give_up(sensor, fault, handler.__module__):
                         handlers = [other for other in handlers if other is not handler]
 
         return send

@@ -1,5 +1,6 @@
-"""Walks autograd's graph, within the depth that is safe to touch."""
+"""Walks autograd's graph, and leaves it safe to free."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -8,9 +9,10 @@ from typing import Any
 
 from gradsan.history.tracing import breadth_first
 from gradsan.history.values import Backward
+from gradsan.probe.graph.unwinding import SEGMENT, add_joints
 from gradsan.probe.private import ACCUMULATOR, keep_from_compiler, sequence_of
 
-# A chain of nodes that Python has touched is freed recursively, and overflows the C stack near 50,000.
+# How far back a graph is read to explain or draw it. The checks of a close pass read all of it.
 DEEPEST = 10_000
 
 
@@ -92,28 +94,47 @@ def node_of(root: Any) -> Any:
 
 
 def walk_graph(roots: Iterable[Any], most: int = -1) -> Walk:
-    """The graph behind these nodes. With `most`, only that many of its newest nodes."""
+    """The graph behind these nodes, down to `DEEPEST`. With `most`, only that many of its newest nodes.
+
+    Short walks of a graph that grows add up to a long chain with no joints, so follow them with a whole one at times.
+    """
     nodes = list(dict.fromkeys(filter(None, roots)))
-    return (_walk_small(nodes) if most < 0 else None) or _walk_in_order(nodes, most)
+    if most < 0 and not (walk := walk_whole(nodes, DEEPEST)).is_cut_off:
+        return walk
+    return _walk_in_order(nodes, most)
 
 
-def _walk_small(roots: list[Any]) -> Walk | None:
-    """Walk without counting depth, which is twice as fast. None if the graph is large enough to be too deep."""
-    found = {None, *roots}
-    pending, accumulators, numbers = roots[:], [], {}
+def walk_whole(roots: Iterable[Any], limit: float = math.inf) -> Walk:
+    """Walk without counting depth, which is twice as fast. The walk is empty and cut off if it meets `limit` nodes."""
+    pending = list(dict.fromkeys(filter(None, roots)))
+    # An accumulator ends its path, so its number only has to tell it from other nodes.
+    found = {None: -1} | {node: -1 if type(node) is ACCUMULATOR else sequence_of(node) for node in pending}
+    accumulators, numbers, joints = [], {}, []
     for node in pending:
-        if type(node) is ACCUMULATOR:
+        number = found[node]
+        if number < 0:
             accumulators.append(node)
             continue
-        numbers[node] = sequence_of(node)
+        numbers[node], floor = number, number - number % SEGMENT
         for child, _ in node.next_functions:
-            if child not in found:
-                found.add(child)
+            below = found.get(child)
+            if below is None:
+                below = found[child] = -1 if type(child) is ACCUMULATOR else sequence_of(child)
                 pending.append(child)
-        if len(pending) >= DEEPEST:
-            return None
+            if below >= 0 and not floor <= below < number:
+                joints.append(node)
+        if len(pending) >= limit:
+            return Walk(is_cut_off=True)
+    if len(numbers) > SEGMENT:
+        add_joints(joints)
     nodes = sorted(numbers, key=numbers.__getitem__, reverse=True)
     return Walk(dict.fromkeys(nodes), accumulators, sorted(numbers.values(), reverse=True))
+
+
+def _needs_joint(node: Any) -> bool:
+    number = sequence_of(node)
+    below = (sequence_of(child) for child in children_of(node) if child is not None and type(child) is not ACCUMULATOR)
+    return any(not number - number % SEGMENT <= each < number for each in below)
 
 
 def _walk_in_order(roots: list[Any], most: int) -> Walk:
@@ -144,4 +165,6 @@ def _walk_in_order(roots: list[Any], most: int) -> Walk:
             elif known > depth:
                 continue
             depths[child] = depth + 1
+    if len(nodes) > SEGMENT:
+        add_joints(filter(_needs_joint, nodes))
     return walk

@@ -10,7 +10,7 @@ import torch
 from gradsan.history.values import FROM_GRADIENT, Backward, Stack
 from gradsan.probe import private
 from gradsan.probe.graph.templates import Templates
-from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_graph
+from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_whole
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.listener import Listener, Requests
@@ -20,6 +20,8 @@ from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.operators import AUTOGRAD_GRAD
 
 _MOST_SHAPES = 10_000
+# Freeing so many nodes without a joint takes about 150 kB of stack.
+_MOST_TOUCHED = 500
 _NO_WALK = Walk()
 
 
@@ -37,6 +39,8 @@ class Engine(Part):
     _previous: tuple[Stack, int] = (), 0
     # A pass's shape is its stack, that of the pass before, the number of nodes made since, and `retain_graph`.
     _shapes: set[object] = field(default_factory=set)
+    # For each call of backward, how many nodes light passes have touched since its graph was last walked whole.
+    _touched: dict[Stack, int] = field(default_factory=dict)
 
     def install(self) -> None:
         self.patches.intercept(torch.autograd, private.ENGINE_ENTRY, self._run)
@@ -121,8 +125,18 @@ class Engine(Part):
             self.sensors.light_pass_starting(run)
             if shape and not run.endings:
                 self.tier.routine.add(shape)
+            elif run.walk.nodes:
+                self._keep_safe_to_free(run)
         history.backwards.append(backward)
         return run
+
+    def _keep_safe_to_free(self, run: Pass) -> None:
+        """A sensor has touched the newest nodes. If the graph grows those add up, and only a whole walk adds joints."""
+        stack = run.backward.stack
+        touched = self._touched[stack] = self._touched.get(stack, 0) + len(run.walk.nodes)
+        if touched > _MOST_TOUCHED:
+            del self._touched[stack]
+            walk_whole(map(node_of, run.roots))
 
     def _known_shape(self, backward: Backward, *, is_new_code: bool) -> object:
         """The pass's shape, if a close step has seen it. A new one asks for close steps, and gives None."""
@@ -141,12 +155,9 @@ class Engine(Part):
 
     def _inspect(self, run: Pass, inputs: Any) -> None:
         backward, tier = run.backward, self.tier
-        walk = Walk(is_cut_off=True) if tier.met_deep_graph else walk_graph(map(node_of, run.roots))
+        walk = walk_whole(map(node_of, run.roots))
         tier.routine.clear()
-        if walk.is_cut_off:
-            tier.met_deep_graph = True
-            self.listener.unseen("graphs more than 10,000 nodes deep, and those after them")
-            return
+        self._touched.pop(backward.stack, None)
         run.walk, backward.is_close = walk, True
         if backward.outer is None and walk.sequences[:1] >= [backward.sequence]:  # forward ran in another thread
             self.threads.are_several = True

@@ -13,7 +13,7 @@ class Tier:
     can_be_close: bool = True
     # The first whole step of the current window of close steps.
     close_since: int = 0
-    # Later graphs may build on one that was too deep to walk, and the depth that Python has touched would add up.
+    # Never set: no depth switches a check off.
     met_deep_graph: bool = False
     # The shapes of the light passes at whose start no sensor has anything to do. A sensor may empty it.
     routine: set[object] = field(default_factory=set)

@@ -12,6 +12,7 @@ from gradsan.history.values import Backward, Stack
 from gradsan.probe import private
 from gradsan.probe.listener import Listener
 from gradsan.probe.part import Part
+from gradsan.probe.python.frames import drop_copied_locals
 from gradsan.probe.python.tracebacks import chain_of, traceback_of
 from gradsan.probe.record.postmortem import Postmortem
 from gradsan.probe.record.writes import Pending
@@ -43,7 +44,8 @@ class Failures(Part):
         return True
 
     def _start(self, error: BaseException, operands: Any = (), frame: FrameType | None = None) -> Failure:
-        frame = frame or sys._getframe()
+        # The caller's frame: one that holds itself is a cycle, and keeps the error and its graph alive.
+        frame = frame or sys._getframe(1)
         failure = self._failure(error, self.stacks.above(frame), self.stacks.of_error(error, frame))
         failure.operands = [self._operand(tensor, failure.stack) for tensor in tensors_in(operands)]
         return failure
@@ -54,6 +56,12 @@ class Failures(Part):
     def _announce(self, error: BaseException, failure: Failure) -> None:
         self.sensors.failing(error, failure)
         self.listener.failed(error, failure)
+        # The explanation may have looked for names among the program's variables.
+        frame = sys._getframe().f_back
+        while frame is not None:
+            if self.stacks.entry(frame).is_user:
+                drop_copied_locals(frame)
+            frame = frame.f_back
 
     def _operand(self, tensor: Any, stack: Stack) -> Operand:
         operand = partial(Operand, self.tensors.value_of(tensor, stack), private.storage_of(tensor))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from views import listener, snapshot
 
 LAYERS = """
     def gate(x, w):
@@ -60,29 +61,45 @@ def test_prints_a_patch_over_several_files_and_changes_nothing(faulty):
     [["-m", "train"], ["--", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "1", "train.py"]],
     ids=["module", "torchrun"],
 )
-def test_writes_the_repairs(faulty, program):
+@pytest.mark.parametrize("way", ["overlay", "copy"])
+def test_writes_the_repairs(faulty, program, way):
+    faulty.env["GRADSAN_VIEW"] = way
     done = faulty.gradsan("fix", "--write", *program)
     assert done.returncode == 0, done.stderr
     assert contents(faulty)["last.pt"] == b"mine"
     assert faulty.python("train.py").returncode == 0
 
 
-def test_ctrl_c_ends_the_search_and_leaves_the_files(project):
-    project.write("train.py", "import time\nopen('started', 'w').close()\ntime.sleep(600)")
-    command = [sys.executable, "-m", "gradsan", "fix", "--write", "train.py"]
-    process = subprocess.Popen(
-        command,
-        cwd=project.folder,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    project.started.append(process)
-    while not (project.folder / "started").exists():
-        assert process.poll() is None
-    os.killpg(process.pid, signal.SIGINT)
-    assert b"Traceback" not in process.communicate(timeout=60)[1]
-    assert process.returncode == 130
+WAITS = """
+    import os, socket
+    os.replace("last.pt", "previous.pt")
+    open("best.ckpt", "w").close()
+    test = socket.socket(socket.AF_UNIX)
+    test.connect({!r})
+    test.recv(1)
+"""
+
+
+@pytest.mark.parametrize("way", ["overlay", "copy"])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "kill"])
+def test_ending_it_in_mid_run_leaves_the_files(faulty, way, number, status, tmp_path_factory):
+    with listener() as (server, address):
+        faulty.write("train.py", WAITS.format(address))
+        before = snapshot(faulty.folder)
+        process = subprocess.Popen(
+            [sys.executable, "-m", "gradsan", "fix", "--write", "train.py"],
+            cwd=faulty.folder,
+            env={**faulty.env, "GRADSAN_VIEW": way, "TMPDIR": str(tmp_path_factory.mktemp("scratch"))},
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        faulty.started.append(process)
+        with server.accept()[0] as program:
+            os.killpg(process.pid, number)
+            assert b"Traceback" not in process.communicate(timeout=60)[1]
+            assert (process.returncode, program.recv(1)) == (status, b"")
+    assert snapshot(faulty.folder) == before
 
 
 def test_says_why_a_program_could_not_be_checked(project):

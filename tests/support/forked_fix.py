@@ -21,19 +21,22 @@ from gradsan.settings import Settings
 STEPS = 2000
 
 
-def _child(path, environment, outputs):
+def _child(path, environment, outputs, cwd, enter):
     import atexit
 
-    from gradsan.launch import redirects
     from gradsan.launch.attach import attach
+    from gradsan.launch.views import mirror, renames
 
     for descriptor, name in enumerate(outputs, 1):
         os.dup2(os.open(name, os.O_WRONLY), descriptor)
     os.environ.update(environment)
-    os.chdir(Path(path).parent)
+    tempfile.tempdir = None
+    os.chdir(cwd)
+    if enter:
+        enter()
     sys.argv, sys.path[0], sys.dont_write_bytecode = [path], str(Path(path).parent), True
     atexit._clear()
-    redirects.install()
+    (mirror if "GRADSAN_MIRROR" in environment else renames).install()
     attach(environment)
     status = 0
     try:
@@ -49,10 +52,10 @@ def _child(path, environment, outputs):
     os._exit(status)
 
 
-def launch(command, settings, *, env, stdout, stderr, complete, **_):
-    with tempfile.TemporaryDirectory() as folder:
+def launch(command, settings, *, env, cwd, enter, spool_in, stdout, stderr, complete, **_):
+    with tempfile.TemporaryDirectory(dir=spool_in) as folder:
         environment = {**env, "GRADSAN_SPOOL": folder, "GRADSAN_SETTINGS": json.dumps(asdict(settings))}
-        child = _context.Process(target=_child, args=(command[0], environment, (stdout.name, stderr.name)))
+        child = _context.Process(target=_child, args=(command[0], environment, (stdout.name, stderr.name), cwd, enter))
         child.start()
         child.join()
         spool = Spool(Path(folder))
@@ -76,7 +79,7 @@ class Log(list):
 
 
 def survey(path, **settings):
-    reruns = Reruns([str(path)], Settings(**settings), launch)
+    reruns = Reruns([str(path)], Settings(**settings), launch, str(Path(path).parent))
     return reruns, reruns.survey(Workspace(), STEPS)
 
 

@@ -26,7 +26,7 @@ _MOST_STEPS = 2000
 def fix(command: list[str], write: bool, **flags: Any) -> int:
     """Print checked repairs as a patch.
 
-    The program is run several times, with each candidate edit laid over its source.
+    The program is run several times, with each candidate edit, in a private view of the files.
     """
     # Imported late, since they bring in libcst.
     from gradsan.cli.fix_display import FixDisplay
@@ -37,11 +37,13 @@ def fix(command: list[str], write: bool, **flags: Any) -> int:
     config = options.configure(**flags)
     output, steps = Output(sys.stderr, config.color), config.steps or _MOST_STEPS
     display = FixDisplay(output)
-    display.say(
-        f"running the program several times, for up to {steps:,} steps each. That repeats its side effects, "
-        "such as logs and uploads; the checkpoints that it saves go to a scratch folder"
-    )
     reruns = Reruns(command, config.settings())
+    display.say(
+        f"running the program several times, for up to {steps:,} steps each. What it does to files is thrown away; "
+        "other side effects, such as uploads, are repeated"
+    )
+    for limit in reruns.limits:
+        display.say(limit)
     first = reruns.survey(Workspace(), steps)
     if not first.report.processes:
         output.write([*([remark(f"the program says: {first.complaint}")] * first.failed), *report_lines(first.report)])

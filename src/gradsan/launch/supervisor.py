@@ -35,6 +35,8 @@ def supervise(
     *,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    enter: Callable[[], None] | None = None,
+    spool_in: Path | None = None,
     stdin: Stream = None,
     stdout: Stream = None,
     stderr: Stream = None,
@@ -46,18 +48,29 @@ def supervise(
     """Run `command` to its end and report on it. Prints nothing.
 
     `env` adds to our environment. The streams are inherited unless given; to capture one, pass a file, not a pipe.
+    `enter` is called in the new process first. `spool_in` is a folder that the program and we will both see.
     After `timeout` seconds the program is terminated. `on_findings` gets all findings established so far,
     whenever the program has written something. `complete` is applied to each finding of the report.
     Raises InputError if the command cannot be started. With `interruptible`, raises KeyboardInterrupt
     once the program has ended if a signal came meanwhile.
     """
-    with tempfile.TemporaryDirectory(prefix="gradsan-", ignore_cleanup_errors=True) as folder, SignalRelay() as signals:
+    spool_folder = tempfile.TemporaryDirectory(prefix="gradsan-", dir=spool_in, ignore_cleanup_errors=True)
+    with spool_folder as folder, SignalRelay() as signals:
         environment = _environment(folder, settings, env or {})
         try:
             # Descriptors that we inherited, as from `<(...)`, are meant for the program.
             child = subprocess.Popen(
-                command, env=environment, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr, close_fds=False
+                command,
+                env=environment,
+                cwd=cwd,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                close_fds=False,
+                preexec_fn=enter,
             )
+        except subprocess.SubprocessError:
+            raise InputError(f"cannot give {command[0]} a private view of the files, so it was not run") from None
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
         spool = Spool(Path(folder), shlex.join(command[1:] if command[0] == sys.executable else ["--", *command]))

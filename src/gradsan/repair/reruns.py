@@ -1,17 +1,21 @@
-"""Runs the program with edited sources laid over the real ones."""
+"""Runs the program in a private view of the files, with edited sources in place of the real ones."""
 
 import json
+import os
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import msgspec
+
+from gradsan.common.errors import InputError
 from gradsan.findings.model import Finding
 from gradsan.findings.report import Report
-from gradsan.launch.redirects import stand_in_path
 from gradsan.launch.supervisor import supervise
+from gradsan.launch.views.choice import choose
+from gradsan.launch.views.view import View, results_in, scratch_folder
 from gradsan.repair.suggest import with_changes
 from gradsan.repair.traces import Trace
 from gradsan.repair.workspace import Workspace
@@ -42,8 +46,17 @@ class Rerun:
 
 
 class Reruns:
-    def __init__(self, command: Sequence[str], settings: Settings, launch: Callable[..., Report] = supervise) -> None:
-        self._command, self._settings, self._launch = command, settings, launch
+    def __init__(
+        self,
+        command: Sequence[str],
+        settings: Settings,
+        launch: Callable[..., Report] = supervise,
+        folder: str = os.curdir,
+    ) -> None:
+        self._settings, self._launch = settings, launch
+        self._choice = choose(command, os.path.realpath(folder))
+        # What the reruns' view of the files cannot do on this system.
+        self.limits = self._choice.limits
         self._slowest = 0.0
         self._done: dict[object, Rerun] = {}
 
@@ -60,15 +73,15 @@ class Reruns:
         return self._run(workspace, steps, False, True, None)
 
     def _run(self, workspace: Workspace, steps: int, reference: bool, stops_early: bool, limit: float | None) -> Rerun:
-        with tempfile.TemporaryDirectory(prefix="gradsan-fix-", ignore_cleanup_errors=True) as name:
-            folder = Path(name).resolve()
-            stand_ins = folder / "stand-ins"
-            stand_ins.mkdir()
-            for path, source in workspace.edited.items():
-                Path(stand_in_path(str(stand_ins), path)).write_bytes(source.data)
+        with scratch_folder() as scratch:
+            try:
+                view = self._choice.way.view(scratch, {path: source.data for path, source in workspace.edited.items()})
+            except OSError as error:
+                raise InputError(f"cannot make a scratch copy of the program's files: {error}") from None
+            folder = Path(results_in(scratch))
             trial = {"folder": str(folder), "reference": reference, "stops_early": stops_early}
             environment = {
-                "GRADSAN_STAND_INS": str(stand_ins),
+                **view.env,
                 "GRADSAN_TRIAL": json.dumps(trial),
                 "PYTHONHASHSEED": "0",
                 "PYTHONDONTWRITEBYTECODE": "1",
@@ -78,18 +91,30 @@ class Reruns:
             began = time.monotonic()
             with (folder / "out").open("wb") as out, (folder / "err").open("wb") as err:
                 report = self._launch(
-                    self._command,
+                    view.command,
                     replace(self._settings, steps=steps, every_step=True),
                     env=environment,
+                    cwd=view.cwd,
+                    enter=view.enter,
+                    spool_in=folder,
                     stdin=subprocess.DEVNULL,
                     stdout=out,
                     stderr=err,
                     timeout=limit,
-                    complete=lambda finding: with_changes(finding, workspace.read),
+                    complete=lambda finding: with_changes(_with_real_paths(finding, view), workspace.read),
                     interruptible=True,
                 )
             self._slowest = max(self._slowest, time.monotonic() - began)
             with (folder / "out").open("rb") as printed:
-                trace = Trace.read(folder, printed.read(_OUTPUT_KEPT).decode(errors="replace"))
+                output = printed.read(_OUTPUT_KEPT).decode(errors="replace")
+            # The scratch folder's name would make the numbers in two runs' output differ.
+            trace = Trace.read(folder, output.replace(view.prefix, "").replace(scratch, ""))
             complaints = (folder / "err").read_bytes()[-4000:].decode(errors="replace").strip().splitlines()
-            return Rerun(workspace, report, trace, complaints[-1][:200] if complaints else "")
+            return Rerun(workspace, report, trace, complaints[-1].replace(view.prefix, "")[:200] if complaints else "")
+
+
+def _with_real_paths(finding: Finding, view: View) -> Finding:
+    if not view.prefix:
+        return finding
+    text = json.dumps(asdict(finding)).replace(json.dumps(view.prefix)[1:-1], "")
+    return msgspec.convert(json.loads(text), Finding)

@@ -13,10 +13,11 @@ def _boot():  # type: () -> None
     if sys.version_info >= (3, 11) and "GRADSAN_SPOOL" in os.environ:
         from importlib.machinery import SourceFileLoader
 
+        views = {"GRADSAN_OVERLAY": "views.renames", "GRADSAN_MIRROR": "views.mirror"}
         # Loaded by path and kept out of sys.modules: a program that never imports torch sees nothing of gradsan.
-        for name in ["hook"] + ["redirects"] * ("GRADSAN_STAND_INS" in os.environ):
+        for name in ["hook"] + [views[variable] for variable in views if variable in os.environ]:
             part = type(sys)("gradsan.launch." + name)
-            part.__file__ = os.path.join(os.path.dirname(here), name + ".py")
+            part.__file__ = os.path.join(os.path.dirname(here), *name.split(".")) + ".py"
             SourceFileLoader(part.__name__, part.__file__).exec_module(part)
             part.install()
 

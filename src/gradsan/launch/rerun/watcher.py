@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from gradsan.findings.model import Finding, Sink
-from gradsan.launch.redirects import Redirects
 from gradsan.launch.rerun.recorder import Recorder
+from gradsan.launch.views import mirror
 from gradsan.probe import private
 from gradsan.probe.core import Probe
 from gradsan.probe.state.functions import Functions
@@ -27,7 +27,7 @@ _PASSES_A_STEP = 64
 class TrialWatcher(Watcher):
     def __init__(self, settings: Settings, sink: Sink, environment: Mapping[str, str]) -> None:
         super().__init__(settings, sink)
-        self._redirects = Redirects(environment["GRADSAN_STAND_INS"])
+        self._mirror = mirror.of_rerun(environment) if "GRADSAN_MIRROR" in environment else None
         self._trial = json.loads(environment["GRADSAN_TRIAL"])
         self._recorder: Recorder | None = None
 
@@ -38,7 +38,8 @@ class TrialWatcher(Watcher):
         probe.add_sensors("gradients")
         self._monitor.detectors.add("recording for `fix`", self._new_recorder)
         _seed(probe)
-        self._keep_checkpoints(probe)
+        if self._mirror is not None:
+            _follow_saves(probe, self._mirror)
         if self._trial["reference"]:
             _keep_saved_values(probe)
 
@@ -57,26 +58,24 @@ class TrialWatcher(Watcher):
             soon = self._monitor.coverage.steps + _STEPS_AFTER_ERROR
             self.last_step = min(self.last_step or soon, soon)
 
-    def _keep_checkpoints(self, probe: Probe) -> None:
-        """These write in C++ or Rust, past the redirected `open`."""
 
-        def redirected(position: int, keyword: str) -> Any:
-            def save(original: Any, args: Any, kwargs: Any) -> Any:
-                args = [self._stand_in(arg) if at == position else arg for at, arg in enumerate(args)]
-                return original(*args, **{k: self._stand_in(v) if k == keyword else v for k, v in kwargs.items()})
+def _follow_saves(probe: Probe, files: mirror.Mirror) -> None:
+    """These write in C++ or Rust, where a scratch copy would not learn that it has to replace a link."""
 
-            return save
+    def saving(keyword: str) -> Any:
+        def save(original: Any, args: Any, kwargs: Any) -> Any:
+            files.before_write(args[1] if len(args) > 1 else kwargs.get(keyword))
+            return original(*args, **kwargs)
 
-        probe.patches.intercept(torch, "save", redirected(1, "f"))
-        probe.patches.intercept(torch.serialization, "save", redirected(1, "f"))
-        probe.patches.when_imported(
-            "safetensors.torch",
-            "safetensors",
-            lambda module: probe.patches.intercept(module, "save_file", redirected(1, "filename")),
-        )
+        return save
 
-    def _stand_in(self, target: Any) -> Any:
-        return self._redirects.to_write(target, is_checkpoint=True)
+    for owner in (torch, torch.serialization, torch.jit.ScriptModule, vars(torch.jit)["RecursiveScriptModule"]):
+        probe.patches.intercept(owner, "save", saving("f"))
+    probe.patches.when_imported(
+        "safetensors.torch",
+        "safetensors",
+        lambda module: probe.patches.intercept(module, "save_file", saving("filename")),
+    )
 
 
 def _seed(probe: Probe) -> None:

@@ -15,6 +15,7 @@ from gradsan.probe.hooks.functions import FunctionHooks
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.hooks.mode_scope import ModeScope
+from gradsan.probe.hooks.mode_stack import ModeStack
 from gradsan.probe.hooks.optimizers import Optimizers
 from gradsan.probe.hooks.saved_tensor_hooks import SavedTensorHooks
 from gradsan.probe.listener import Listener
@@ -35,6 +36,8 @@ class Probe:
         self._parts: dict[type, Any] = {History: history, Listener: listener, Settings: settings}
         self._parts[Stacks] = Stacks(settings.include)
         self._history = history
+        # While the process rests, the sequence number at which it began to.
+        self._rests_since: int | None = None
         self.guard, self.sensors, self.patches = self.part(Guard), self.part(Sensors), self.part(Patches)
         self._parts[Tensors] = Tensors(history, lambda value: self.sensors.computed(value))
         self.tier, self.modes, self.light = self.part(Tier), self.part(Modes), self.part(Light)
@@ -50,7 +53,7 @@ class Probe:
     def start(self) -> None:
         for loss, api in private.missing.items():
             self.guard.go_without(api, loss)
-        hooks: list[Any] = [Engine, Optimizers, Writes, Constructors, FunctionHooks, ModeScope]
+        hooks: list[Any] = [Engine, Optimizers, Writes, Constructors, FunctionHooks, ModeScope, ModeStack]
         for hook in hooks + [SavedTensorHooks] * SavedTensorHooks.is_needed:
             self.guard.install(hook.subject, self.part(hook).install)
         # A hook stops the probe by undoing the patches.
@@ -87,7 +90,16 @@ class Probe:
         if self.patches.is_active:
             self.guard.run(self.light.install)
 
+    def rest(self) -> None:
+        """Watch lightly although no step has ended, since the process does not train."""
+        if self.tier.is_close:
+            self._rests_since = private.next_sequence()
+            self.watch_lightly()
+
     def watch_closely(self, *, is_midway: bool) -> None:
+        # A rest in which no node was made has missed no part of the step's graph.
+        is_midway &= self._rests_since != private.next_sequence()
+        self._rests_since = None
         debug.log(f"step {self._history.step}: watching closely{', as the program does something new' * is_midway}")
         self.light.remove()
         self.tier.is_close, self.tier.close_since = self.tier.can_be_close, self._history.step + is_midway

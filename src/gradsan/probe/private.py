@@ -113,7 +113,6 @@ IGNORED_CALLS = name_set("""
 SET_GRAD_MODE = "_set_grad_enabled"
 FOREACH = "_foreach_"
 UNNAMED_NODE = "CppFunction"
-DEVICE_MODE = "DeviceContext"
 # The compiler differentiates these stand-ins while it traces.
 TRACED_TENSORS = name_set("FakeTensor FunctionalTensor")
 # Keys in the `__dict__` of a module.
@@ -122,6 +121,14 @@ PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 COMPILER_FRAMES, SCRIPTS = "torch._dynamo.eval_frame", "torch.jit._script"
 VARIABLE_TYPE = "torch.autograd.variable.VariableMeta"
 FUNCTION_NODE, FUNCTION_CONTEXT = "torch.autograd.function.BackwardCFunction", "torch.autograd.function.FunctionCtx"
+DEVICE_MODE = "torch.utils._device.DeviceContext"
+COMPILER_UTILITIES = "torch._dynamo.utils"
+EXTENSION: Any = torch._C
+MODE_STACK_FUNCTIONS: dict[str, Any] = {
+    "_len_torch_function_stack": mode_count,
+    "_get_function_stack_at": mode_at,
+    "_pop_torch_function_stack": pop_mode,
+}
 ENGINE_ENTRY = "_engine_run_backward"
 THREAD_ENTRY = "_bootstrap_inner"
 REPLICA_ENTRY = "_pre_forward"
@@ -267,6 +274,16 @@ def set_mode_stack(modes: list[Any]) -> None:
         pop_mode()
     for mode in modes:
         push_mode(mode)
+
+
+def is_default_device(mode: Any) -> bool:
+    """Whether a mode is that of `set_default_device`. `with torch.device(...)` pushes one without entering it."""
+    return type(mode).__name__ == DEVICE_MODE.rpartition(".")[2] and hasattr(mode, "old_device")
+
+
+def is_loader_worker(process: Any) -> bool:
+    """Whether a `multiprocessing` process is one of a DataLoader's."""
+    return getattr(getattr(process, "_target", None), "__module__", None) == "torch.utils.data._utils.worker"
 
 
 @contextmanager

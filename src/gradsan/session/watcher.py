@@ -16,6 +16,7 @@ from gradsan.probe.hooks.mode_scope import is_forked_loader_worker
 from gradsan.probe.listener import Requests
 from gradsan.session.monitor import Monitor
 from gradsan.session.verdicts import Verdicts
+from gradsan.session.workers import Rest
 from gradsan.settings import Settings
 
 _monitor: Monitor | None = None
@@ -130,6 +131,11 @@ class Watcher:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
         self._stop_with_multiprocessing()
+        self._allow_rest()
+
+    def _allow_rest(self) -> None:
+        if self._monitor is not None and not self._settings.every_step and self._settings.watch_steps is None:
+            Rest(self._monitor.probe, self._monitor.history)
 
     def _after_fork(self) -> None:
         monitor = self._monitor
@@ -138,15 +144,25 @@ class Watcher:
         monitor.after_fork()
         self.verdicts = Verdicts(self._settings, self._sink)
         if is_forked_loader_worker():
-            self._monitor = None
+            self._leave()
+        self._allow_rest()
+
+    def _leave(self) -> None:
+        """Stop watching a DataLoader worker, which has nothing to report."""
+        global _monitor
+        monitor, self._monitor = self._monitor, None
+        if monitor is not None:
             monitor.subscribers.clear()
             monitor.probe.stop()
+            _monitor = None
 
     def _stop_with_multiprocessing(self) -> None:
         """Stop when a `multiprocessing` child ends, since it skips `atexit` and `sys.excepthook`."""
         assert self._monitor is not None
 
         def run(original: Any, args: Any, kwargs: Any) -> Any:
+            if private.is_loader_worker(args[0]):
+                self._leave()
             try:
                 original(*args, **kwargs)
             except BaseException as error:

@@ -66,6 +66,9 @@ class Mode(TorchFunctionMode):
                     stacks = self.stacks
                     entry = stacks.entries.get(id(frame.f_code) + frame.f_lasti) or stacks.entry(frame)
                     call = entry.relay or stacks.relay_for(entry, frame)
+                    tier.calls_to_review -= 1
+                    if not tier.calls_to_review and tier.review is not None:
+                        self.guard.run(tier.review, frame)
                 role = op.role
                 if role is _WRITE or role is _PROPERTY or (kwargs and not WRITING_KEYWORDS.isdisjoint(kwargs)):
                     pending = self.writes.before(op, func, args, kwargs, frame)
@@ -114,8 +117,8 @@ class Mode(TorchFunctionMode):
         others = [mode for mode in modes if mode is not self]
         self._is_on = is_wanted
         if is_wanted != (len(others) < len(modes)):
-            # Below the program's modes, which pop by position; above `torch.device`, which insists on the bottom.
-            at = int(bool(others) and type(others[0]).__name__ == private.DEVICE_MODE)
+            # Below the program's modes, which pop by position; above the default device, which insists on the bottom.
+            at = int(bool(others) and private.is_default_device(others[0]))
             private.set_mode_stack([*others[:at], self, *others[at:]] if is_wanted else others)
 
     def pause(self) -> None:

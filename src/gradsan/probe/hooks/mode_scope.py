@@ -11,7 +11,8 @@ import torch
 
 from gradsan.probe import private
 from gradsan.probe.hooks.light import Light
-from gradsan.probe.hooks.mode import Mode, Modes
+from gradsan.probe.hooks.mode import Modes
+from gradsan.probe.hooks.mode_stack import without_own_modes
 from gradsan.probe.part import Part
 
 
@@ -23,20 +24,10 @@ class ModeScope(Part):
 
     def install(self) -> None:
         # Attention layers ask this before they take their fast path, whose output differs.
-        self.patches.intercept(torch.overrides, "has_torch_function", self._has_torch_function)
+        self.patches.intercept(torch.overrides, "has_torch_function", without_own_modes)
         self.patches.when_imported(private.COMPILER_FRAMES, "compiled regions", self._step_out_of_compiled_code)
         self.patches.when_imported(private.SCRIPTS, "TorchScript", self._notice_scripts)
         self.patches.intercept(threading.Thread, private.THREAD_ENTRY, self._run_thread)
-
-    def _has_torch_function(self, original: Any, args: Any, kwargs: Any) -> Any:
-        modes = private.mode_stack()
-        if not modes:
-            return original(*args, **kwargs)
-        private.set_mode_stack([mode for mode in modes if not isinstance(mode, Mode)])
-        try:
-            return original(*args, **kwargs)
-        finally:
-            private.set_mode_stack(modes)
 
     def _run_thread(self, original: Any, args: Any, kwargs: Any) -> Any:
         mode = self.modes.current

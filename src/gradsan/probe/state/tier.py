@@ -1,6 +1,8 @@
 """Whether the current step is a close one, in which each call is recorded, or a light one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 
 from gradsan.history.log import History
 
@@ -17,6 +19,9 @@ class Tier:
     met_deep_graph: bool = False
     # The shapes of the light passes at whose start no sensor has anything to do. A sensor may empty it.
     routine: set[object] = field(default_factory=set)
+    # Each recorded call counts this down. The one that reaches 0 calls `review` with the program's frame.
+    calls_to_review: int = 0
+    review: Callable[[FrameType], None] | None = None
 
     @property
     def has_seen_whole_step(self) -> bool:

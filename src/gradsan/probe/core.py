@@ -17,6 +17,7 @@ from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.hooks.mode_scope import ModeScope
 from gradsan.probe.hooks.mode_stack import ModeStack
 from gradsan.probe.hooks.optimizers import Optimizers
+from gradsan.probe.hooks.profiler import Profiler
 from gradsan.probe.hooks.saved_tensor_hooks import SavedTensorHooks
 from gradsan.probe.listener import Listener
 from gradsan.probe.python.patches import Patches
@@ -53,7 +54,7 @@ class Probe:
     def start(self) -> None:
         for loss, api in private.missing.items():
             self.guard.go_without(api, loss)
-        hooks: list[Any] = [Engine, Optimizers, Writes, Constructors, FunctionHooks, ModeScope, ModeStack]
+        hooks: list[Any] = [Engine, Optimizers, Writes, Constructors, FunctionHooks, ModeScope, ModeStack, Profiler]
         for hook in hooks + [SavedTensorHooks] * SavedTensorHooks.is_needed:
             self.guard.install(hook.subject, self.part(hook).install)
         # A hook stops the probe by undoing the patches.

@@ -130,6 +130,8 @@ MODE_STACK_FUNCTIONS: dict[str, Any] = {
     "_pop_torch_function_stack": pop_mode,
 }
 ENGINE_ENTRY = "_engine_run_backward"
+PROFILE_START, PROFILE_STOP, IS_PROFILING = "_run_on_profiler_start", "_run_on_profiler_stop", "_is_profiler_enabled"
+RECORD_OPERATORS = "_enable_record_function"
 THREAD_ENTRY = "_bootstrap_inner"
 REPLICA_ENTRY = "_pre_forward"
 RECOMPUTATION_CHECK = "check_recomputed_tensors_match"

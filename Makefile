@@ -7,7 +7,7 @@ PYTEST_ARGS ?= -n 2
 # The constraint makes pip fail where a library would have it replace PyTorch.
 INSTALL := echo "$(TORCH)" > $(VENV)/torch.txt && $(BIN)/python -m pip install --constraint $(VENV)/torch.txt
 
-.PHONY: benchmark compare docs demo test test-slow test-torch lint
+.PHONY: benchmark compare docs demo test test-slow test-torch test-autograd lint
 
 demo: $(VENV)/.installed
 	$(BIN)/gradsan demo
@@ -23,6 +23,12 @@ SUITES ?= test test-slow
 test-torch:
 	$(if $(VERSION),,$(error Name a PyTorch version: make test-torch VERSION=2.9.1))
 	$(MAKE) VENV=.venv-$(VERSION) TORCH=torch==$(VERSION) $(SUITES)
+
+# PyTorch's own test_autograd.py, alone and watched. PYTORCH is a checkout at the tag of the installed release.
+test-autograd: $(VENV)/.installed
+	$(if $(PYTORCH),,$(error Name a PyTorch checkout: make test-autograd PYTORCH=../pytorch))
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/autograd-extras expecttest
+	PYTHONPATH=$(abspath $(VENV))/autograd-extras $(BIN)/python tools/pytorch_suite.py "$(PYTORCH)" $(SUITE_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

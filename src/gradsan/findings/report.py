@@ -13,12 +13,22 @@ _FAILING: dict[FailOn, tuple[Severity, ...]] = {"error": ("error",), "warning": 
 
 
 @dataclass
+class Crash:
+    """The uncaught exception that ended a process."""
+
+    error: str
+    # Autograd raised nothing in that process, and neither the exception nor its line speaks of gradients.
+    is_unrelated: bool = False
+
+
+@dataclass
 class Process:
     """A process that gradsan attached to."""
 
     pid: int
     rank: int | None = None
     coverage: Coverage = field(default_factory=Coverage)
+    crash: Crash | None = None
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,7 @@ from gradsan.settings import Settings
 def attach(environment: Mapping[str, str]) -> None:
     debug.start(environment)
     # Imported once the log is open, which then gets any failure.
-    from gradsan.session.watcher import Watcher
+    from gradsan.launch.crashes import ProcessWatcher
 
     fields: dict[str, Any] = json.loads(environment["GRADSAN_SETTINGS"])
     for name, value in fields.items():
@@ -24,4 +24,4 @@ def attach(environment: Mapping[str, str]) -> None:
 
         TrialWatcher(settings, sink, environment).start(whole_process=True)
     else:
-        Watcher(settings, sink, sink.wait_until_shown).start(whole_process=True)
+        ProcessWatcher(settings, sink).start(whole_process=True)

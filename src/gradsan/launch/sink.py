@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from gradsan.findings.model import Coverage, Finding
+from gradsan.findings.report import Crash
 
 _LONGEST_WAIT = 10.0
 
@@ -28,6 +29,9 @@ class SpoolSink:
 
     def cover(self, coverage: Coverage) -> None:
         self._append(coverage=asdict(coverage))
+
+    def crashed(self, crash: Crash) -> None:
+        self._append(crash=asdict(crash))
 
     def wait_until_shown(self) -> None:
         """The supervisor removes this file once it has printed what came before it."""

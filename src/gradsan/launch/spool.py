@@ -6,16 +6,17 @@ from pathlib import Path
 
 from gradsan.findings.merge import merge_findings
 from gradsan.findings.model import Coverage, Finding
-from gradsan.findings.report import Process
+from gradsan.findings.report import Crash, Process
 
 
 @dataclass
 class _Record:
-    """One line: coverage, a finding under its key, or a key alone to withdraw it."""
+    """One line: coverage, a crash, a finding under its key, or a key alone to withdraw it."""
 
     pid: int
     rank: int | None
     coverage: Coverage | None = None
+    crash: Crash | None = None
     key: str = ""
     finding: Finding | None = None
     if_fatal: bool = False
@@ -102,6 +103,8 @@ class Spool:
             process.rank = record.rank
         if record.coverage is not None:
             process.coverage = record.coverage
+        elif record.crash is not None:
+            process.crash = record.crash
         elif record.finding is None:
             stream.records.pop(record.key, None)
         else:

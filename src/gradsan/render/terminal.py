@@ -62,14 +62,29 @@ def summary_lines(report: Report) -> list[Line]:
         seen = checked_words(coverage)
         working = sum(process.coverage.backward_passes > 0 for process in report.processes)
         seen += f", in {working} processes" if working > 1 else ""
-    ending = f"; the program was ended by {_signal_name(-report.exit_status)}" if report.exit_status < 0 else ""
-    lines = [remark(f"{found_words(report.findings)}; {seen}{ending}")]
+    lines = [remark(f"{found_words(report.findings)}; {seen}{_ending(report)}")]
     if any(finding.is_new is not None for finding in report.findings):
         new = [location(finding.cause) for finding in report.findings if finding.is_new]
         lines.append(remark(f"not in the baseline: {', '.join(new)}" if new else "nothing is new against the baseline"))
     if coverage.unseen:
         lines.append(remark(f"not seen: {'; '.join(coverage.unseen)}"))
     return lines
+
+
+def _ending(report: Report) -> str:
+    """How the program failed, unless an error among the findings tells."""
+    if report.exit_status < 0:
+        return f"; the program was ended by {_signal_name(-report.exit_status)}"
+    severities = {finding.severity for finding in report.findings}
+    crashes = [process.crash for process in report.processes if process.crash]
+    if report.exit_status == 0 or "error" in severities:
+        return ""
+    if not crashes:
+        return f"; the program failed with exit status {report.exit_status}"
+    errors = " and ".join(dict.fromkeys(crash.error for crash in crashes))
+    # What a warning is about may have led to the crash.
+    is_unrelated = "warning" not in severities and all(crash.is_unrelated for crash in crashes)
+    return f"; the program failed with {errors}{', which is not a gradient fault' * is_unrelated}"
 
 
 def found_words(findings: list[Finding]) -> str:

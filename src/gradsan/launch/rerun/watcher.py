@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from gradsan.findings.model import Finding, Sink
+from gradsan.findings.model import Finding
+from gradsan.launch.crashes import ProcessWatcher
 from gradsan.launch.rerun.recorder import Recorder
+from gradsan.launch.sink import SpoolSink
 from gradsan.launch.views import mirror
 from gradsan.probe import private
 from gradsan.probe.core import Probe
 from gradsan.probe.state.functions import Functions
 from gradsan.probe.state.tensors import PLAIN, tensors_in
-from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
 
 # A proven error needs no more evidence than this many further steps can give.
@@ -24,8 +25,8 @@ _STEPS_AFTER_ERROR = 10
 _PASSES_A_STEP = 64
 
 
-class TrialWatcher(Watcher):
-    def __init__(self, settings: Settings, sink: Sink, environment: Mapping[str, str]) -> None:
+class TrialWatcher(ProcessWatcher):
+    def __init__(self, settings: Settings, sink: SpoolSink, environment: Mapping[str, str]) -> None:
         super().__init__(settings, sink)
         self._mirror = mirror.of_rerun(environment) if "GRADSAN_MIRROR" in environment else None
         self._trial = json.loads(environment["GRADSAN_TRIAL"])

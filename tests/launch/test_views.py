@@ -86,6 +86,16 @@ def test_random_file_operations_under_fix_change_nothing(way, seed, tmp_path):
     assert list(outcome.checked.edited) == [str(path)]
 
 
+@only("copy-unenforced")
+def test_native_code_cannot_reach_what_was_copied(way, folder):
+    file_operations.populate(folder)
+    for name in ("large.pt", "out/large.bin"):
+        os.truncate(folder / name, 9)
+    before = snapshot(folder)
+    assert "done" in rerun(folder, file_operations.__file__, 0, "native", ".", ".", ".").trace.output
+    assert snapshot(folder) == before
+
+
 def test_each_rerun_starts_from_the_files_as_they_are(way, folder):
     program = "log = open('log', 'a+'); log.write('+'); log.seek(0); print(log.read())"
     reruns = Reruns([sys.executable, "-c", program], Settings(), folder=str(folder))
@@ -235,6 +245,30 @@ def test_a_plain_user_can_have_a_mount_in_the_project(way, folder):
     said = as_plain_user(folder, "-c", program, setup="mount -t tmpfs none 'data set'; touch 'data set/a'")
     assert said.startswith("4321\nOSError: [Errno 30] Read-only") and "not change them: " in said
     assert snapshot(folder) == before
+
+
+@only("overlay")
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs to give files away")
+def test_a_plain_user_can_change_what_a_group_shares(way, folder, tmp_path):
+    (tmp_path / "data").mkdir()
+    (folder / "log").write_text("mine")
+    for path in (tmp_path / "data", folder / "log"):
+        shutil.chown(path, group=777)
+    before = snapshot(tmp_path)
+    program = "open('../data/cache', 'w'); print(open('log', 'a').tell())"
+    assert as_plain_user(folder, "-c", program).split() == ["4"]
+    assert snapshot(tmp_path) == before
+
+
+@only("overlay", "copy")
+def test_a_plain_user_can_work_below_a_folder_that_cannot_be_listed(way, tmp_path):
+    for name in ("me", "results"):
+        (tmp_path / "home" / name).mkdir(parents=True)
+    (tmp_path / "home").chmod(0o311)
+    program = "import sys; print(open('a', 'w').write('x'), open(sys.argv[1], 'w').write('x'))"
+    said = as_plain_user(tmp_path / "home" / "me", "-c", program, tmp_path / "home" / "results" / "a")
+    (tmp_path / "home").chmod(0o755)
+    assert said.startswith("1 1") and not list(tmp_path.rglob("a"))
 
 
 @only("overlay")

@@ -6,13 +6,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 
 from gradsan.launch.views import linux
 from gradsan.launch.views.mirror import DEVICES, Mirror, is_within
-from gradsan.launch.views.view import MOST_BYTES, MOST_ENTRIES, SMALL_FILE, View, entries_below, path_in, shared_paths
-
-# A folder with more entries than this is a data set or an environment.
-_SMALL_TREE = 2000
+from gradsan.launch.views.view import (
+    MOST_BYTES,
+    MOST_ENTRIES,
+    SMALL_FILE,
+    SMALL_TREE,
+    View,
+    entries_below,
+    path_in,
+    shared_paths,
+)
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,8 @@ class Copy:
         large = []
         for folder in dict.fromkeys([self.folder, *map(os.path.dirname, scripts)]):
             for top in sorted(os.scandir(folder), key=lambda entry: entry.name) if os.access(folder, os.R_OK) else ():
-                below = entries_below(top.path, _SMALL_TREE) if top.is_dir(follow_symlinks=False) else []
-                if len(below) == _SMALL_TREE or len(entries) > MOST_ENTRIES:
+                below = entries_below(top.path, SMALL_TREE) if top.is_dir(follow_symlinks=False) else []
+                if len(below) == SMALL_TREE or len(entries) > MOST_ENTRIES:
                     large.append(top.path)
                 else:
                     entries |= {entry.path: entry for entry in (top, *below)}
@@ -104,4 +111,10 @@ def _moved(mirror: Mirror, word: str) -> str:
     top = os.sep + "".join(os.path.splitdrive(path)[1].split(os.sep)[1:2])
     is_path = os.path.isabs(path) and top != os.sep and os.path.exists(top) and f"{os.pathsep}/" not in path
     is_device = is_within(path, *DEVICES) and not is_within(path, "/dev/shm")
-    return word.removesuffix(path) + mirror.inside(path) if is_path and not is_device else word
+    if not is_path or is_device:
+        return word
+    for part in (Path(path), *Path(path).parents):
+        # A folder that can be passed through but not listed, as /home often is, comes out empty in the mirror.
+        if os.path.exists(part) and not os.access(part.parent, os.R_OK):
+            mirror.entry(str(part))
+    return word.removesuffix(path) + mirror.inside(path)

@@ -61,15 +61,17 @@ class Mirror:
             target = path
         os.symlink(target, link)
 
+    def entry(self, path: str) -> str:
+        """The link or copy for the user's `path`, in a copied folder, even one that could not be listed."""
+        entry = os.path.join(self.reach(os.path.dirname(path)), os.path.basename(path))
+        if not os.path.lexists(entry):
+            self._link(path, entry)
+        return entry
+
     def reach(self, path: str) -> str:
-        """Own the user's `path`, also behind a folder that can be passed through but not listed."""
-        parent, name = os.path.split(path)
-        if parent == path:
-            return self._root
-        copy = os.path.join(self.reach(parent), name)
-        if not os.path.lexists(copy):
-            self._link(path, copy)
-        if not is_within(copy := self.own(copy), self._root):
+        """Own the user's `path`, and return its copy."""
+        copy = self._root if os.path.dirname(path) == path else self.own(self.entry(path))
+        if not is_within(copy, self._root):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         return copy
 

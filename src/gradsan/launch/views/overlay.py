@@ -16,7 +16,16 @@ from functools import partial
 from pathlib import Path
 
 from gradsan.launch.views import linux
-from gradsan.launch.views.view import MOST_BYTES, MOST_ENTRIES, SMALL_FILE, View, entries_below, path_in, shared_paths
+from gradsan.launch.views.view import (
+    MOST_BYTES,
+    MOST_ENTRIES,
+    SMALL_FILE,
+    SMALL_TREE,
+    View,
+    entries_below,
+    path_in,
+    shared_paths,
+)
 
 _KERNELS_OWN = ("/dev", "/proc", "/sys")
 _SHARED_MEMORY = "/dev/shm"
@@ -71,10 +80,12 @@ class Overlay:
 
     def _foreign_paths(self) -> list[str]:
         """What the program is likely to write, and may, although another user or group owns it."""
-        named = [self.folder, "/var/tmp", *(os.path.join(self.folder, path_in(word)) for word in self.command[1:])]
-        named += filter(os.path.isabs, os.environ.values())
+        arguments = [os.path.realpath(os.path.join(self.folder, path_in(word))) for word in self.command[1:]]
+        named = [self.folder, "/var/tmp", *arguments, *filter(os.path.isabs, os.environ.values())]
         paths = {str(each) for path in map(os.path.realpath, named) for each in (path, *Path(path).parents)}
         paths |= {entry.path for entry in entries_below(self.folder, MOST_ENTRIES)}
+        for folder in {os.path.dirname(self.folder), *arguments}:
+            paths |= {entry.path for entry in entries_below(folder, SMALL_TREE) if os.access(entry, os.W_OK)}
         foreign = []
         for path in sorted(paths):
             with suppress(OSError):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 # A file larger than this is data, and is not copied ahead of a rerun.
 SMALL_FILE = 8 << 20
+# So is a folder with this many entries below it, or else it is an environment.
+SMALL_TREE = 2000
 MOST_BYTES = 64 << 20
 MOST_ENTRIES = 20_000
 

@@ -29,8 +29,10 @@ def _child(path, environment, outputs, cwd, enter):
 
     for descriptor, name in enumerate(outputs, 1):
         os.dup2(os.open(name, os.O_WRONLY), descriptor)
-    os.environ.update(environment)
+    # The server has chosen these already, where a new process would follow the view's TMPDIR.
+    os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
     tempfile.tempdir = None
+    os.environ.update(environment)
     os.chdir(cwd)
     if enter:
         enter()

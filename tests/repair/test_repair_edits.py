@@ -4,6 +4,7 @@ import ast
 import re
 from types import CodeType
 
+import libcst
 import pytest
 
 from gradsan.findings.model import Place, Remedy
@@ -134,6 +135,7 @@ STATEMENTS = {
             "g()\nx.backward()  # here\n# update\nwith torch.no_grad():\n    y.add_(1)",
         ),
         ("«z = y»\n«z.backward()»", None),
+        ("«y.mul_(2)»\nif k:\n    g(y)\n«x.backward()»", None),
         ("«y.step()»\nif x:\n    return\n«x.backward()»", None),
     ],
     "move-before swap": [("«x.backward()»\ng()\n«y.zero_grad()»", "y.zero_grad()\nx.backward()\ng()")],
@@ -239,6 +241,55 @@ STATEMENTS = {
 }
 
 
+# The same edits, on statements that go over several lines.
+BROKEN_LINES = {
+    "out-of-place": [
+        ("«x += \\\n    g(y)»", "x = x + \\\n    g(y)"),
+        ("«x \\\n  *= y»", "x = x * \\\n  y"),
+        ("«x -= y \\\n    + 1»", "x = x - (y \\\n    + 1)"),
+        ("«x += (y  # c\n      * 2)»", "x = x + (y  # c\n      * 2)"),
+        ("«x.fill_(\n    1)»", "x = x.clone().fill_(\n    1)"),
+        ("(x\n  .data\n  .«mul_(2)»)", "x = (x\n  .mul(2))"),
+        ("y = «nn.Dropout(inplace=True,\n    p=0.3)»", "y = nn.Dropout(\n    p=0.3)"),
+        ("«torch.div(y, 2,\n    out=x, rounding_mode=m)»", "x = torch.div(y, 2,\n    rounding_mode=m)"),
+        ("«torch.div(y, 2, out=x,\n    rounding_mode=m)»", "x = torch.div(y, 2,\n    rounding_mode=m)"),
+        ("x = «F.relu(x,\n    inplace=True)»", "x = F.relu(x)"),
+        ("x = «F.relu(x,  # c\n    inplace=True)»", "x = F.relu(x  # c\n    )"),
+        ("x = «F.relu(x,\n    inplace=True)» + y", "x = F.relu(x\n    ) + y"),
+    ],
+    "in-place": [
+        ("x = «x - \\\n    2 * y»", "x -= \\\n    2 * y"),
+        ("x = («x  # c\n     - 2 * y»)", "x -= (  # c\n     2 * y)"),
+        ("x = «x - g(\n    y)»", "x -= g(\n    y)"),
+    ],
+    "remove-cut": [
+        ("z = (y\n     .«detach()».sum())", "z = (y\n     .sum())"),
+        ("z = (y\n     .«detach()»\n     .sum())", "z = (y\n     .sum())"),
+        ("z = (y  # c\n     .«detach()»\n     .sum())", "z = (y  # c\n     .sum())"),
+        ("z = y \\\n    .«detach()» \\\n    .sum()", "z = y \\\n    .sum()"),
+        ("z = y \\\n    .«detach()».sum()", "z = y \\\n    .sum()"),
+        ("z = «Variable(\n    y,  # c\n    requires_grad=True,\n)»", "z = (\n    y  # c\n)"),
+        ("z = «float(\n    x + y)»", "z = (\n    x + y)"),
+    ],
+    "stack": [
+        (
+            "z = «torch.tensor(\n    [x, y],\n    dtype=d,  # c\n    device=e,\n)»",
+            "z = torch.stack(\n    [x, y],\n    # c\n)",
+        ),
+        ("z = «torch.tensor([x,\n    y], requires_grad=True)»", "z = torch.stack([x,\n    y])"),
+    ],
+    "remove-statement": [
+        ("«with a, \\\n  torch.no_grad(), b:\n    g()»", "with a, \\\n  b:\n    g()"),
+        ("«with (\n    torch.no_grad(),\n    a,\n):\n    g()»", "with (\n    a,\n):\n    g()"),
+    ],
+    "return-none count=2": [("«return (y,\n    x, None)»", "return (y,\n    x)")],
+    "no-grad": [("«y.add_(g('a'\n    'b'))»", "with torch.no_grad():\n    y.add_(g('a'\n        'b'))")],
+    "set-keyword name=k value=1": [
+        ("if x:\n    h()\nelif «g(\n  y)»:\n    h()", "if x:\n    h()\nelif g(\n  y, k=1):\n    h()")
+    ],
+}
+
+
 def function(forward, backward):
     forward, backward = (body.replace("\n", "\n\t\t") for body in (forward, backward))
     return f"class G:\n\tdef forward(ctx, x, k):\n\t\t{forward}\n\tdef backward(ctx, g):\n\t\t{backward}\n"
@@ -297,7 +348,7 @@ PROGRAMS = [
 ]
 CASES = PROGRAMS + [
     (command, in_function(before), after and in_function(after))
-    for command, rows in STATEMENTS.items()
+    for command, rows in [*STATEMENTS.items(), *BROKEN_LINES.items()]
     for before, after in rows
 ]
 
@@ -311,6 +362,36 @@ def test_edit(command, before, after):
 
 def test_every_kind_has_a_case():
     assert {case[0].split()[0] for case in CASES if case[2]} == set(EDITS)
+
+
+@pytest.mark.parametrize("opening", ["if x:\n", "def f(x):\n", "class C:\n"])
+def test_a_large_file_is_parsed_once_and_libcst_gets_one_statement(opening, monkeypatch):
+    lines = [f"    n{number} = g(x, {number})\n" for number in range(2000)]
+    lines[1000] = "    «x += y»\n"
+    text, places = unmark(opening + "".join(lines))
+    source, given = SourceFile(text.encode()), {ast: [], libcst: []}
+    for module, name in ((ast, "parse"), (libcst, "parse_module")):
+        parse = getattr(module, name)
+        monkeypatch.setattr(
+            module, name, lambda code, *args, m=module, p=parse: given[m].append(code) or p(code, *args)
+        )
+    for edit in ("out-of-place", "clone-before-write", "no-grad"):
+        assert changes_for(Remedy("", edit, tuple(places)), lambda path: source)
+    assert given[libcst] == ["x += y\n"]
+    assert [code for code in given[ast] if len(code) > 500] == [text]
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "encoding"),
+    [("", "\r\n", "utf-8"), ("\ufeff", "\n", "utf-8"), ("# coding: latin-1\n", "\n", "latin-1"), ("", "\r", "utf-8")],
+)
+def test_line_ends_and_encodings_give_the_same_edit(start, end, encoding):
+    before, after = (f"def f(é, y):\n\té {middle} \\\n\t\ty  # é\n\treturn é\n" for middle in ("+=", "= é +"))
+    source = SourceFile((start + before).replace("\n", end).encode(encoding))
+    line = 2 + start.count("\n")
+    place = Place("train.py", line, 2, line + 1, 4, source=source.lines[line - 1 : line + 1])
+    changes = changes_for(Remedy("", "out-of-place", (place,)), lambda path: source)
+    assert source.apply(changes) == (start + after).replace("\n", end).encode(encoding)
 
 
 STATE = """\

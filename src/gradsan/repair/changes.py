@@ -1,20 +1,17 @@
 """From a remedy to changed lines. Pure: the caller supplies the sources."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-
-import libcst as cst
-import libcst.matchers as m
 
 from gradsan.findings.model import Change, Remedy
 from gradsan.repair.edits import EDITS
 from gradsan.repair.edits.request import Request
 from gradsan.repair.source import SourceError, SourceFile
-from gradsan.repair.tree import Declined, Splice, Tree, parse, require
+from gradsan.repair.tree import Declined, Splice, Tree, require
+from gradsan.repair.validity import require_valid
 
-# A finding's remedies mostly concern one file, and parsing is nearly all of the cost.
-_tree_of = lru_cache(maxsize=4)(Tree)
+# Findings mostly concern few files, and parsing is nearly all of the cost.
+_tree_of = lru_cache(maxsize=16)(Tree)
 
 
 def changes_for(remedy: Remedy, read: Callable[[str], SourceFile | None]) -> tuple[Change, ...] | None:
@@ -30,19 +27,14 @@ def changes_for(remedy: Remedy, read: Callable[[str], SourceFile | None]) -> tup
     if source is None or not all(map(source.matches, remedy.places)):
         return None
     try:
-        tree = _tree_of(source.lines)
+        tree = _tree_of(file, source.lines)
         request = Request(tree, tuple(map(tree.find, remedy.places)), remedy.options)
         changes = tuple(_to_changes(file, tree, EDITS[remedy.edit](request)))
-        edited = parse(SourceFile(source.apply(changes), source.encoding).lines)
-        kept = Counter(comment.value for comment in tree.within(tree.module, cst.Comment))
-        require(_comments(edited) == kept, "a comment would be lost or doubled")
+        require_valid(tree, changes)
+        source.apply(changes)  # the file's encoding may lack a character
     except (Declined, SourceError, RecursionError):  # libcst recurses over long expressions
         return None
     return changes or None
-
-
-def _comments(module: cst.Module) -> Counter[str]:
-    return Counter(cst.ensure_type(node, cst.Comment).value for node in m.findall(module, m.Comment()))
 
 
 def _to_changes(file: str, tree: Tree, splices: list[Splice]) -> Iterator[Change]:

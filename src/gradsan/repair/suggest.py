@@ -4,14 +4,17 @@ import linecache
 import os
 import sysconfig
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from gradsan.common import debug
+from gradsan.common.collector import collector_paused
 from gradsan.findings.model import Change, Finding, Remedy
 from gradsan.repair.source import SourceError, SourceFile
 
 Reader = Callable[[str], SourceFile | None]
+# Each remedy reads its file anew, since it may have been saved meanwhile.
+_decoded = lru_cache(maxsize=16)(SourceFile)
 
 
 def with_changes(finding: Finding, read: Reader | None = None) -> Finding:
@@ -30,7 +33,7 @@ def read_source(path: str) -> SourceFile | None:
         if _is_installed(Path(path).resolve()):
             return None
         if os.path.isfile(path):
-            return SourceFile(Path(path).read_bytes())
+            return _decoded(Path(path).read_bytes())
         # An entry with no modification time was put there by a shell; others are copies of deleted files.
         entry = linecache.cache.get(path)
         if entry is not None and len(entry) == 4 and entry[1] is None:
@@ -42,10 +45,11 @@ def read_source(path: str) -> SourceFile | None:
 
 def _changes(remedy: Remedy, read: Reader) -> tuple[Change, ...]:
     try:
-        # Imported late: libcst is slow to load, and the watched program's environment may lack it.
-        from gradsan.repair.changes import changes_for
+        with collector_paused():
+            # Imported late: libcst is slow to load, and the watched program's environment may lack it.
+            from gradsan.repair.changes import changes_for
 
-        return changes_for(remedy, read) or ()
+            return changes_for(remedy, read) or ()
     except Exception as error:
         if not (isinstance(error, ModuleNotFoundError) and error.name == "libcst"):
             debug.swallow(f"the edit {remedy.edit}", error)

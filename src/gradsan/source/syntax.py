@@ -2,14 +2,15 @@
 
 import ast
 import os
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice
 from types import CodeType
 
 from gradsan.findings.model import Place
 from gradsan.history.values import Stack, StackEntry
+from gradsan.source.bytecode import position_of
 from gradsan.source.cells import cell_of, is_cell
 from gradsan.source.files import SourceFile, source_of
 
@@ -92,11 +93,6 @@ def called_name(node: ast.AST | None) -> str:
     return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
 
 
-@lru_cache(maxsize=4096)
-def _positions(entry: StackEntry) -> tuple[int | None, int | None, int | None, int | None]:
-    return next(islice(entry.code.co_positions(), max(entry.offset, 0) // 2, None))
-
-
 def syntax_of(entry: StackEntry) -> Syntax:
     syntax = _observed(entry)
     return syntax.inferred() if entry.is_inferred else syntax
@@ -113,11 +109,11 @@ def _observed(entry: StackEntry) -> Syntax:
 @lru_cache(maxsize=4096)
 def _located(entry: StackEntry, file: SourceFile) -> Syntax:
     function = entry.code.co_qualname.replace(".<locals>", "").split(".<")[0]
-    line, end_line, start, end = _positions(entry)
+    line, end_line, start, end = position_of(entry.code, entry.offset)
     if line is None or end_line is None or start is None or end is None or not 0 < end_line <= len(file.lines):
         source = tuple(file.lines[entry.line - 1 : entry.line])
         return Syntax(Place(_path(file.name), entry.line, function=function, source=source))
-    node = _smallest_around(file.tree, (line, start), (end_line, end))
+    node = smallest_around(file.tree, (line, start), (end_line, end))
     syntax = Syntax(_place(file, function, line, end_line, start, end), file, node)
     # Entering a block is attributed to the whole block.
     if isinstance(node, ast.With):
@@ -140,10 +136,8 @@ def definition_of(code: CodeType) -> Syntax:
     """The `def` of a function, placed at its name."""
     file = source_of(code)
     unquoted = Syntax(Place(_file_of(code), code.co_firstlineno, function=code.co_qualname))
-    for node in ast.walk(file.tree) if file else ():
-        if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
-            continue
-        if file and min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
+    for node in file.nodes(ast.FunctionDef) if file else ():
+        if file and node.name == code.co_name and first_line(node) == code.co_firstlineno:
             end = node.col_offset + len(f"def {node.name}".encode())
             return Syntax(_place(file, code.co_qualname, node.lineno, node.lineno, node.col_offset, end), file, node)
     return unquoted
@@ -164,11 +158,27 @@ def _place(file: SourceFile, function: str, line: int, end_line: int, start: int
     return Place(_path(file.name), line, start, end_line, end, function, source)
 
 
-def _smallest_around(tree: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> Located | None:
-    best = None
+def first_line(statement: ast.stmt) -> int:
+    """A definition begins at its decorators."""
+    decorators: list[ast.expr] = getattr(statement, "decorator_list", [])
+    return decorators[0].lineno if decorators else statement.lineno
+
+
+def smallest_around(root: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> Located | None:
+    """The innermost expression or statement that covers a span, given in lines and UTF-8 columns."""
+    best, pending = None, [root]
     # Breadth first, so the last match is the deepest.
-    for node in ast.walk(tree):
-        if isinstance(node, Located) and (node.lineno, node.col_offset) <= start:
-            is_around = (node.end_lineno or 0, node.end_col_offset or 0) >= end
-            best = node if is_around else best
+    for node in pending:
+        if isinstance(node, Located) and (node.lineno, node.col_offset) <= start and _end_of(node) >= end:
+            best = node
+        for _, value in ast.iter_fields(node):
+            children = value if isinstance(value, list) else [value]
+            if children and isinstance(children[0], ast.stmt):
+                at = bisect_left(children, end, key=_end_of)
+                children = [child for child in children[at : at + 2] if first_line(child) <= start[0]]
+            pending += [child for child in children if isinstance(child, ast.AST)]
     return best
+
+
+def _end_of(node: Located) -> tuple[int, int]:
+    return node.end_lineno or 0, node.end_col_offset or 0

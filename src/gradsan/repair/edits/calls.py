@@ -2,8 +2,8 @@
 
 import libcst as cst
 
+from gradsan.repair.edits import breaks, names
 from gradsan.repair.edits import expressions as ex
-from gradsan.repair.edits import names
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, Tree, expect, require
 from gradsan.torchfacts.operators import name_set
@@ -69,7 +69,7 @@ def stack(request: Request) -> list[Splice]:
     splices += [tree.replace(call.func, f"{torch}.stack"), *ex.drop_arguments(tree, call, list(call.args[1:]))]
     for element in elements:
         if ex.called(element) == "item" or (isinstance(element, cst.Call) and ex.is_name(element.func, "float")):
-            splices.append(_uncut(tree, element))
+            splices += _uncut(tree, element)
     return splices
 
 
@@ -80,14 +80,14 @@ def remove_cut(request: Request) -> list[Splice]:
         is_write = isinstance(target, cst.Subscript) and any(map(ex.is_data, tree.within(target, cst.Attribute)))
         if is_write and (request.node in (statement, target) or ex.is_data(request.node)):
             found = filter(ex.is_data, tree.within(statement, cst.Attribute))
-            return [Splice(tree.end(each.value), tree.end(each.attr), "") for each in found]
+            return [ex.drop_tail(tree, each.value, each) for each in found]
     node = request.expression
     require(not names.is_target(tree, node), "assigning to .data is not a cut")
     following = ex.next_in_chain(tree, node)
     while following is not None:
         require(ex.called(following) not in ("numpy", "requires_grad_"), "what follows needs the cut")
         following = ex.next_in_chain(tree, following)
-    return [_uncut(tree, node)]
+    return _uncut(tree, node)
 
 
 def make_leaf(request: Request) -> list[Splice]:
@@ -132,15 +132,14 @@ def _argument(tree: Tree, call: cst.Call, name: str) -> cst.Arg | None:
     return ex.keyword(call, name)
 
 
-def _uncut(tree: Tree, node: cst.BaseExpression) -> Splice:
+def _uncut(tree: Tree, node: cst.BaseExpression) -> list[Splice]:
     """Replace a cut by the tensor that goes into it."""
     if isinstance(node, cst.Attribute) and ex.is_data(node):
-        return Splice(tree.end(node.value), tree.end(node.attr), "")
+        return [ex.drop_tail(tree, node.value, node)]
     call = expect(node, cst.Call)
     if (owner := ex.receiver(tree, call)) is not None:
         require(ex.called(call) in _CUTTING_METHODS, "not a cut")
-        closing = tree.start(call.rpar[0]) if call.rpar else tree.end(call)
-        return Splice(tree.end(owner), closing, "")
+        return [ex.drop_tail(tree, owner, call)]
     require(ex.called(call) in _WRAPPERS and ex.positional(call), "not a cut")
     value = call.args[0].value
     require(not ex.is_constant(value) and not isinstance(value, cst.BaseList | cst.Tuple), "not a tensor")
@@ -150,4 +149,11 @@ def _uncut(tree: Tree, node: cst.BaseExpression) -> Splice:
         value = expect(value, cst.Attribute).value
     elif ex.called(value) in _CUTTING_METHODS:
         value = ex.receiver(tree, value) or value
-    return tree.replace(call, ex.fitted(tree, tree.code(value), value, call))
+    start, end = tree.bare(call)
+    opening = breaks.between(tree, call, start, tree.start(value))
+    closing = breaks.between(tree, call, tree.end(value), end - 1)
+    if not opening and "#" not in closing:
+        return [Splice(start, end, ex.fitted(tree, tree.code(value), value, call))]
+    # The call's parentheses stay, to hold its lines together.
+    is_apart = "#" in closing or tree.text[tree.line_start(end) : end].strip() == ")"
+    return [Splice(start, tree.start(value), f"({opening}"), Splice(tree.end(value), end, f"{closing * is_apart})")]

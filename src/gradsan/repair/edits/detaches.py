@@ -1,11 +1,14 @@
 """Edits that part a value from its graph."""
 
+import ast
+
 import libcst as cst
 
 from gradsan.repair.edits import expressions as ex
 from gradsan.repair.edits import layout, names
 from gradsan.repair.edits.request import Request
-from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.repair.tree import Span, Splice, Tree, expect, require
+from gradsan.source.syntax import called_name
 from gradsan.torchfacts.operators import name_set
 
 _STORING = name_set("append appendleft extend add insert put setdefault update register_buffer setattr")
@@ -17,7 +20,8 @@ def detach(request: Request) -> list[Splice]:
     tree, name = request.tree, request.options.get("name")
     values = _stored(request)
     if name:
-        values = [mention for value in values for mention in names.mentions(tree, value, name)]
+        found = [tree.concrete(mention) for value in values for mention in names.mentions(tree, value, name)]
+        values = [expect(mention, cst.BaseExpression) for mention in found]
         values = [value for value in values if not _is_graph_free(ex.next_in_chain(tree, value))]
     splices = []
     for value in values:
@@ -45,11 +49,11 @@ def reset_after(request: Request) -> list[Splice]:
     """Start a sum again, after its last use in the block of the statement at the place."""
     tree, name = request.tree, request.option("name")
     statement = layout.whole(tree, request.node)
-    block = list(layout.siblings(tree, statement))
+    block = layout.siblings(tree, statement)
     require(name in names.bound(tree, tree.scope(request.node)), "not a local variable")
-    later = block[block.index(statement) :]
-    last = [node for node in later if names.mentions(tree, node, name)][-1:] or [statement]
-    return [layout.insert(tree, last[0], f"{name} = 0", after=True)]
+    uses = names.mentions(tree, Span(tree.start(statement), tree.end(block[-1])), name)
+    last = next(each for each in tree.outwards(uses[-1]) if each in block) if uses else statement
+    return [layout.insert(tree, last, f"{name} = 0", after=True)]
 
 
 def detach_before(request: Request) -> list[Splice]:
@@ -116,20 +120,30 @@ def _tensor_arguments(call: cst.Call, *, alone: bool) -> list[cst.BaseExpression
     return arguments[: 2 if name in ("addcmul_", "addcdiv_", "addmm_", "addmv_") else 1]
 
 
-def _may_be_none(tree: Tree, name: str, statement: cst.CSTNode) -> bool:
+def _may_be_none(tree: Tree, name: str, statement: ast.stmt) -> bool:
     region, attribute = tree.scope(statement) if name.isidentifier() else tree.module, name.rpartition(".")[2]
     # An attribute may also be set in the body of its class, or be a buffer.
-    in_class = [each for each in names.mentions(tree, region, attribute) if isinstance(tree.scope(each), cst.ClassDef)]
+    in_class = [each for each in names.mentions(tree, region, attribute) if isinstance(tree.scope(each), ast.ClassDef)]
     for mention in names.mentions(tree, region, name) + in_class:
-        parent, around = tree.parent(mention), tree.statement(mention)
-        if isinstance(parent, cst.Param) and ex.is_name(parent.default, "None"):
+        if names.is_target(tree, mention) and _holds_none(_given(tree, mention)):
             return True
-        is_set = isinstance(around, cst.Assign | cst.AnnAssign) and names.is_target(tree, mention)
-        if is_set and any(ex.is_name(item, "None") for item in ex.items(getattr(around, "value", None) or mention)):
-            return True
-    buffers = (call.args for call in tree.within(region, cst.Call) if ex.called(call) == "register_buffer")
-    return any(
-        getattr(args[0].value, "evaluated_value", None) == attribute and ex.is_name(args[1].value, "None")
-        for args in buffers
-        if len(args) > 1 and name != attribute
+    buffers = (call.args for call in tree.inside(region, ast.Call) if called_name(call) == "register_buffer")
+    return name != attribute and any(
+        len(args) > 1 and getattr(args[0], "value", None) == attribute and _holds_none(args[1]) for args in buffers
     )
+
+
+def _given(tree: Tree, target: ast.AST) -> ast.expr | None:
+    """What is assigned, or a parameter's default."""
+    parent = tree.file.parents[target]
+    if isinstance(parent, ast.arguments):
+        defaults = dict(zip([*parent.posonlyargs, *parent.args][::-1], parent.defaults[::-1], strict=False))
+        return (defaults | dict(zip(parent.kwonlyargs, parent.kw_defaults, strict=True))).get(expect(target, ast.arg))
+    around = tree.enclosing(target, ast.stmt)
+    return around.value if isinstance(around, ast.Assign | ast.AnnAssign) else None
+
+
+def _holds_none(value: ast.expr | None) -> bool:
+    if isinstance(value, ast.Tuple | ast.List):
+        return any(map(_holds_none, value.elts))
+    return isinstance(value, ast.Constant) and value.value is None

@@ -2,9 +2,10 @@
 
 import libcst as cst
 
+from gradsan.repair.edits import breaks
 from gradsan.repair.edits.names import qualified
 from gradsan.repair.edits.request import Request
-from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.repair.tree import Span, Splice, Tree, expect, require
 from gradsan.torchfacts.operators import name_set
 
 REFERENCES = (cst.Name, cst.Attribute, cst.Subscript)
@@ -123,19 +124,15 @@ def add_argument(tree: Tree, call: cst.Call, text: str) -> list[Splice]:
 
 
 def drop_arguments(tree: Tree, call: cst.Call, dropped: list[cst.Arg]) -> list[Splice]:
-    splices = []
-    for index, argument in enumerate(call.args):
-        if argument not in dropped:
-            continue
-        start, end = tree.start(argument), tree.end(argument.value)
-        margin, rest = tree.text[tree.line_start(start) : start], tree.text[end : tree.line_end(end)].lstrip(", \t")
-        if margin.isspace() and rest[0] in "#\n":
-            splices.append(Splice(start - len(margin), tree.line_end(end), margin + rest if rest[0] == "#" else ""))
-        elif any(earlier not in dropped for earlier in call.args[:index]):
-            splices.append(Splice(tree.end(call.args[index - 1].value), end, ""))
-        else:
-            splices.append(Splice(start, tree.start(call.args[index + 1]) if call.args[index + 1 :] else end, ""))
-    return splices
+    """Remove arguments that follow each other."""
+    spans = [Span(tree.start(argument), tree.end(argument.value)) for argument in call.args]
+    indices = [index for index, argument in enumerate(call.args) if argument in dropped]
+    return [breaks.drop_entries(tree, call, spans, indices[0], indices[-1])] if indices else []
+
+
+def drop_tail(tree: Tree, owner: cst.BaseExpression, node: cst.BaseExpression) -> Splice:
+    """Leave only `owner` of an attribute or method call on it."""
+    return breaks.erase(tree, node, tree.end(owner), tree.bare(node).end)
 
 
 def append_to_operand(request: Request, method: str) -> list[Splice]:

@@ -1,11 +1,14 @@
 """Edits inside a custom autograd Function, which keep forward and backward in step."""
 
+import ast
+
 import libcst as cst
 
+from gradsan.repair.edits import breaks, layout, names
 from gradsan.repair.edits import expressions as ex
-from gradsan.repair.edits import layout, names
 from gradsan.repair.edits.request import Request
-from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.repair.tree import Span, Splice, Tree, expect, require
+from gradsan.source.syntax import called_name
 
 
 def ctx_attribute(request: Request) -> list[Splice]:
@@ -16,14 +19,16 @@ def ctx_attribute(request: Request) -> list[Splice]:
     value, name = call.args[index].value, targets.pop(index)
     attribute = value.value if isinstance(value, cst.Name) and not ex.is_constant(value) else name
     context = tree.code(expect(call.func, cst.Attribute).value)
-    require(not names.mentions(tree, tree.enclosing(call, cst.ClassDef), f"{context}.{attribute}"), "the name is taken")
-    store, load = f"{context}.{attribute} = {tree.code(value)}", f"{name} = {_context(backward)}.{attribute}"
+    require(not names.mentions(tree, tree.enclosing(call, ast.ClassDef), f"{context}.{attribute}"), "the name is taken")
+    code = tree.code(value)
+    store = f"{context}.{attribute} = " + (f"({code})" if "\n" in code else code)
+    load = f"{name} = {_context(backward)}.{attribute}"
     if not targets:
         return [tree.replace(call, store), tree.replace(unpacking, load)]
     return [
         *ex.drop_arguments(tree, call, [call.args[index]]),
         layout.insert(tree, call, store, after=True),
-        tree.replace(unpacking.targets[0].target, _pattern(targets)),
+        _without_target(tree, unpacking, index, targets),
         layout.insert(tree, unpacking, load, after=True),
     ]
 
@@ -33,13 +38,13 @@ def save_for_backward(request: Request) -> list[Splice]:
     store = expect(tree.statement(request.node), cst.Assign)
     target, backward = expect(store.targets[0].target, cst.Attribute), _method(tree, store, "backward")
     name, forward, line = target.attr.value, tree.scope(store), layout.whole(tree, store)
-    require(len(store.targets) == 1 and names.mentions(tree, forward, tree.code(target)) == [target], "used again")
-    require(tree.parent(tree.parent(line)) is forward, "the assignment is conditional")
+    require(len(store.targets) == 1 and len(names.mentions(tree, forward, tree.code(target))) == 1, "used again")
+    require(tree.file.parents[line] is forward, "the assignment is conditional")
     uses = names.mentions(tree, backward, f"{_context(backward)}.{name}")
     require(uses and not any(names.is_target(tree, use) for use in uses), "backward does not just read it")
-    loads = [each for each in tree.within(backward, cst.Assign) if tree.code(each) == f"{name} = {tree.code(uses[0])}"]
+    loads = [each for each in tree.inside(backward, ast.Assign) if tree.code(each) == f"{name} = {tree.code(uses[0])}"]
     require(loads or name not in names.used(tree, backward), "the name is taken")
-    splices = [tree.replace(use, name) for use in uses if tree.statement(use) not in loads]
+    splices = [tree.replace(use, name) for use in uses if tree.enclosing(use, ast.stmt) not in loads]
     saves = _saves(tree, store)
     if not saves:
         splices.append(tree.replace(store, f"{tree.code(target.value)}.save_for_backward({tree.code(store.value)})"))
@@ -59,7 +64,7 @@ def save_for_backward(request: Request) -> list[Splice]:
     return [
         layout.remove(tree, line),
         *ex.add_argument(tree, saves[0], tree.code(store.value)),
-        tree.replace(unpacking.targets[0].target, _pattern([*targets, name])),
+        _with_target(tree, unpacking, [*targets, name]),
         *(layout.remove(tree, layout.whole(tree, load)) for load in loads),
         *splices,
     ]
@@ -70,7 +75,7 @@ def return_none(request: Request) -> list[Splice]:
     if count >= len(values):
         return [tree.after(values[-1], ", None" * (count - len(values)))]
     require(count and all(ex.is_name(value, "None") for value in values[count:]), "a gradient would be dropped")
-    return [Splice(tree.end(values[count - 1]), tree.end(values[-1]), "")]
+    return [breaks.drop_entries(tree, values[0], _spans(tree, values), count, len(values) - 1)]
 
 
 def reshape_gradient(request: Request) -> list[Splice]:
@@ -78,66 +83,82 @@ def reshape_gradient(request: Request) -> list[Splice]:
     require(how in ("reshape", "sum_to_size") and request.number("index") < len(values), "no such gradient")
     value = values[request.number("index")]
     forward, backward = _method(tree, value, "forward"), _method(tree, value, "backward")
-    require(like in [parameter.name.value for parameter in forward.params.params], "not a parameter of forward")
+    require(like in [parameter.arg for parameter in forward.args.args], "not a parameter of forward")
     saves = _saves(tree, value)
     saved = [tree.code(argument.value) for argument in saves[0].args] if len(saves) == 1 else []
     if like in saved and _bindings(tree, forward, like) == 1 and _unpackings(tree, backward):
         unpacking, targets = _unpacking(tree, backward, len(saved))
         name = targets[saved.index(like)]
-        always = tree.contains(tree.parent(tree.parent(unpacking)), value)
+        always = not set(layout.siblings(tree, tree.enclosing(unpacking, ast.stmt))).isdisjoint(tree.outwards(value))
         if always and _bindings(tree, backward, name) == 1:
             return ex.append(tree, value, f".{how}({name}.shape)")
     require(not _methods(tree, value, "setup_context"), "forward has no ctx")
     store = f"{_context(forward)}.{like}_shape = {like}.shape"
-    is_stored = store in map(tree.code, tree.within(forward, cst.Assign))
+    is_stored = store in map(tree.code, tree.inside(forward, ast.Assign))
     stores = [] if is_stored else [_at_top(tree, forward, store)]
     return stores + ex.append(tree, value, f".{how}({_context(backward)}.{like}_shape)")
 
 
-def _at_top(tree: Tree, method: cst.FunctionDef, line: str) -> Splice:
+def _at_top(tree: Tree, method: ast.FunctionDef, line: str) -> Splice:
     """A new first statement, below the docstring."""
-    first = next(each for each in expect(method.body, cst.IndentedBlock).body if not names.is_docstring(each))
-    start = layout.extent(tree, first)[0]
-    return Splice(start, start, f"{layout.margin(tree, first)}{line}\n")
+    return layout.insert(tree, next(each for each in method.body if not names.is_docstring(each)), line)
 
 
-def _methods(tree: Tree, node: cst.CSTNode, name: str) -> list[cst.FunctionDef]:
-    owner = tree.enclosing(node, cst.ClassDef)
-    return [each for each in tree.within(owner, cst.FunctionDef) if each.name.value == name]
+def _methods(tree: Tree, node: cst.CSTNode, name: str) -> list[ast.FunctionDef]:
+    owner = tree.enclosing(node, ast.ClassDef)
+    return [each for each in tree.inside(owner, ast.FunctionDef) if each.name == name]
 
 
-def _method(tree: Tree, node: cst.CSTNode, name: str) -> cst.FunctionDef:
+def _method(tree: Tree, node: cst.CSTNode, name: str) -> ast.FunctionDef:
     methods = _methods(tree, node, name)
-    require(len(methods) == 1 and methods[0].params.params, f"the class has no single {name}")
+    require(len(methods) == 1 and methods[0].args.args, f"the class has no single {name}")
     return methods[0]
 
 
-def _context(method: cst.FunctionDef) -> str:
-    return method.params.params[0].name.value
+def _context(method: ast.FunctionDef) -> str:
+    return method.args.args[0].arg
 
 
-def _bindings(tree: Tree, method: cst.FunctionDef, name: str) -> int:
+def _bindings(tree: Tree, method: ast.FunctionDef, name: str) -> int:
     return sum(names.is_target(tree, mention) for mention in names.mentions(tree, method, name))
 
 
 def _saves(tree: Tree, node: cst.CSTNode) -> list[cst.Call]:
-    calls = tree.within(tree.enclosing(node, cst.ClassDef), cst.Call)
-    return [call for call in calls if ex.called(call) == "save_for_backward"]
+    calls = tree.inside(tree.enclosing(node, ast.ClassDef), ast.Call)
+    return [expect(tree.concrete(call), cst.Call) for call in calls if called_name(call) == "save_for_backward"]
 
 
-def _unpackings(tree: Tree, backward: cst.FunctionDef) -> list[cst.Assign]:
+def _unpackings(tree: Tree, backward: ast.FunctionDef) -> list[cst.Assign]:
     """The assignment that unpacks `ctx.saved_tensors`, if backward reads them in no other way."""
     reads = names.mentions(tree, backward, f"{_context(backward)}.saved_tensors")
-    parent = tree.parent(reads[0]) if len(reads) == 1 else None
+    parent = tree.parent(tree.concrete(reads[0])) if len(reads) == 1 else None
     return [parent] if isinstance(parent, cst.Assign) and isinstance(parent.targets[0].target, cst.Tuple) else []
 
 
-def _unpacking(tree: Tree, backward: cst.FunctionDef, count: int) -> tuple[cst.Assign, list[str]]:
+def _unpacking(tree: Tree, backward: ast.FunctionDef, count: int) -> tuple[cst.Assign, list[str]]:
     found = _unpackings(tree, backward)
     require(found, "saved_tensors is not simply unpacked")
     elements = expect(found[0].targets[0].target, cst.Tuple).elements
     require(len(elements) == count, "forward and backward disagree on what is saved")
     return found[0], [expect(expect(element, cst.Element).value, cst.Name).value for element in elements]
+
+
+def _without_target(tree: Tree, unpacking: cst.Assign, index: int, left: list[str]) -> Splice:
+    pattern = expect(unpacking.targets[0].target, cst.Tuple)
+    if len(left) == 1:
+        return tree.replace(pattern, _pattern(left))
+    return breaks.drop_entries(tree, pattern, _spans(tree, ex.items(pattern)), index, index)
+
+
+def _with_target(tree: Tree, unpacking: cst.Assign, targets: list[str]) -> Splice:
+    pattern = expect(unpacking.targets[0].target, cst.Tuple)
+    if "\n" in tree.code(pattern):
+        return tree.after(pattern.elements[-1].value, f", {targets[-1]}")
+    return tree.replace(pattern, _pattern(targets))
+
+
+def _spans(tree: Tree, values: list[cst.BaseExpression]) -> list[Span]:
+    return [Span(tree.start(value), tree.end(value)) for value in values]
 
 
 def _pattern(targets: list[str]) -> str:
@@ -158,8 +179,8 @@ def _returned(request: Request) -> list[cst.BaseExpression]:
 def times_incoming(request: Request) -> list[Splice]:
     """Multiply each gradient that backward returns by its one incoming gradient."""
     tree = request.tree
-    parameters = _method(tree, request.node, "backward").params.params
+    parameters = _method(tree, request.node, "backward").args.args
     require(len(parameters) == 2, "several incoming gradients")
-    incoming, values = parameters[1].name.value, [each for each in _returned(request) if not ex.is_constant(each)]
+    incoming, values = parameters[1].arg, [each for each in _returned(request) if not ex.is_constant(each)]
     require(not any(names.mentions(tree, value, incoming) for value in values), "it is used already")
     return [splice for value in values for splice in ex.append(tree, value, f" * {incoming}")]

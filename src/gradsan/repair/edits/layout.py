@@ -1,88 +1,110 @@
 """Inserting, removing and indenting whole statements."""
 
-from collections.abc import Sequence
+import ast
+import io
+import tokenize
 
-import libcst as cst
-
-from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.repair.tree import AnyNode, Declined, Region, Span, Splice, Tree, require
 
 
-def whole(tree: Tree, node: cst.CSTNode) -> cst.CSTNode:
+def whole(tree: Tree, node: AnyNode) -> ast.stmt:
     """The statement around the node, provided that it has its lines to itself."""
-    statement = tree.statement(node.body[0] if isinstance(node, cst.SimpleStatementLine) else node)
-    if isinstance(statement, cst.BaseSmallStatement):
-        line = expect(tree.parent(statement), cst.SimpleStatementLine)
-        require(len(line.body) == 1, "several statements on the line")
-        return line
-    require(isinstance(tree.parent(statement), cst.IndentedBlock | cst.Module), "not a statement of a block")
+    statement = tree.enclosing(node, ast.stmt)
+    rest = tree.text[tree.end(statement) : extent(tree, statement).end].lstrip("; \t")
+    require(begins_line(tree, statement) and rest[0] in "#\n", "several statements on the line")
+    require(not is_elif(tree, statement), "not a statement of a block")
     return statement
 
 
-def siblings(tree: Tree, statement: cst.CSTNode) -> Sequence[cst.CSTNode]:
-    block = tree.parent(statement)
-    return block.body if isinstance(block, cst.Module) else expect(block, cst.IndentedBlock).body
+def begins_line(tree: Tree, statement: ast.stmt) -> bool:
+    return not margin(tree, statement).strip()
 
 
-def extent(tree: Tree, statement: cst.CSTNode) -> tuple[int, int]:
-    return tree.line_start(tree.start(statement)), tree.line_end(tree.end(statement))
+def is_elif(tree: Tree, statement: ast.AST) -> bool:
+    return isinstance(statement, ast.If) and tree.text.startswith("elif", tree.start(statement))
 
 
-def margin(tree: Tree, statement: cst.CSTNode) -> str:
+def siblings(tree: Tree, statement: ast.stmt) -> list[ast.stmt]:
+    """The statements of its block, itself included."""
+    blocks = (value for _, value in ast.iter_fields(tree.file.parents[statement]) if isinstance(value, list))
+    return next(block for block in blocks if statement in block)
+
+
+def extent(tree: Tree, statement: Region) -> Span:
+    return Span(tree.line_start(tree.start(statement)), tree.line_end(tree.end(statement)))
+
+
+def margin(tree: Tree, statement: Region) -> str:
     start = tree.start(statement)
     return tree.text[tree.line_start(start) : start].rpartition("\f")[2]
 
 
-def indent_step(tree: Tree, statement: cst.CSTNode) -> str:
-    """One level of indentation, as the statement's own block has it."""
-    return getattr(tree.parent(statement), "indent", None) or tree.module.default_indent
+def indent_step(tree: Tree, statement: ast.stmt) -> str:
+    """One level of indentation, as the statement's own block has it, or else the file's first."""
+    firsts = (block[0] for each in tree.module.body if (block := getattr(each, "body", None)))
+    is_nested = tree.file.parents[statement] is not tree.module
+    inner = statement if is_nested else next((each for each in firsts if begins_line(tree, each)), None)
+    if inner is None:
+        return "    "
+    # A `case` has no position of its own.
+    owner = next(each for each in tree.outwards(tree.file.parents[inner]) if hasattr(each, "lineno"))
+    return margin(tree, inner).removeprefix(margin(tree, owner))
 
 
-def insert(tree: Tree, node: cst.CSTNode, *lines: str, after: bool = False) -> Splice:
+def insert(tree: Tree, node: AnyNode, *lines: str, after: bool = False) -> Splice:
     """New lines before or after the statement around the node."""
     statement = whole(tree, node)
     offset = extent(tree, statement)[after]
     return Splice(offset, offset, "".join(f"{margin(tree, statement)}{line}\n" for line in lines))
 
 
-def reindented(tree: Tree, statement: cst.CSTNode, start: int, end: int, new: str) -> str:
+def reindented(tree: Tree, statement: ast.stmt, start: int, end: int, new: str) -> str:
     """The lines from `start` to `end`, shifted so that the statement among them has the margin `new`."""
-    old = margin(tree, statement)
+    old, text = margin(tree, statement), tree.text[start:end]
     if old != new:
-        strings = tree.within(tree.module, cst.SimpleString) + tree.within(tree.module, cst.FormattedString)
-        inside = [string for string in strings if start <= tree.start(string) < end]
-        require(not any("\n" in tree.code(string) for string in inside), "indenting would change a string")
-    lines = tree.text[start:end].split("\n")[:-1]
+        spanning = (token for token in _tokens(text) if token.start[0] != token.end[0])
+        require(not any(spanning), "indenting would change a string")
+    lines = text.split("\n")[:-1]
     return "".join((new + line[len(old) :] if line.strip() and line.startswith(old) else line) + "\n" for line in lines)
 
 
-def remove(tree: Tree, statement: cst.CSTNode, instead: str = "") -> Splice:
+def remove(tree: Tree, statement: Region) -> Splice:
     """Remove a statement's or decorator's lines, but not the comments on them."""
     start, end = extent(tree, statement)
-    if not instead and not isinstance(statement, cst.Decorator) and len(siblings(tree, statement)) == 1:
-        instead = "" if tree.parent(statement) is tree.module else "pass"
-    kept = [*comments(tree, start, end), *filter(None, [instead])]
+    is_last = isinstance(statement, ast.stmt) and len(siblings(tree, statement)) == 1
+    kept = comments(tree.text[start:end]) + ["pass"] * (is_last and tree.module.body != [statement])
     return Splice(start, end, "".join(f"{margin(tree, statement)}{line}\n" for line in kept))
 
 
-def comments(tree: Tree, start: int, end: int) -> list[str]:
-    return [comment.value for comment in tree.within(tree.module, cst.Comment) if start <= tree.start(comment) < end]
+def comments(lines: str) -> list[str]:
+    """Those in some whole statements or headers."""
+    return [token.string for token in _tokens(lines) if token.type == tokenize.COMMENT]
 
 
-def move(tree: Tree, statement: cst.CSTNode, anchor: cst.CSTNode, *, after: bool) -> list[Splice]:
+def _tokens(lines: str) -> list[tokenize.TokenInfo]:
+    try:
+        # Inside brackets, indentation means nothing.
+        return list(tokenize.generate_tokens(io.StringIO(f"(\n{lines})\n").readline))
+    except (tokenize.TokenError, SyntaxError) as error:
+        raise Declined("not whole statements") from error
+
+
+def move(tree: Tree, statement: ast.stmt, anchor: ast.stmt, *, after: bool) -> list[Splice]:
     """Move a statement next to another. Each keeps the comment lines directly above it."""
-    start, end = _top(tree, statement), extent(tree, statement)[1]
-    offset = extent(tree, anchor)[1] if after else _top(tree, anchor)
-    require(offset not in (start, end) or tree.parent(anchor) is not tree.parent(statement), "it is there already")
+    start, end = _top(tree, statement), extent(tree, statement).end
+    offset = extent(tree, anchor).end if after else _top(tree, anchor)
+    require(offset not in (start, end) or anchor not in siblings(tree, statement), "it is there already")
     return [
         Splice(start, end, ""),
         Splice(offset, offset, reindented(tree, statement, start, end, margin(tree, anchor))),
     ]
 
 
-def _top(tree: Tree, statement: cst.CSTNode) -> int:
-    start = extent(tree, statement)[0]
-    for line in reversed(getattr(statement, "leading_lines", ())):
-        if line.comment is None:
-            break
+def _top(tree: Tree, statement: ast.stmt) -> int:
+    start, block = extent(tree, statement).start, siblings(tree, statement)
+    at = block.index(statement)
+    # The comments at the top of a file are about the file.
+    limit = extent(tree, block[at - 1]).end if at else start * (block is tree.module.body)
+    while start > limit and tree.text.startswith(f"{margin(tree, statement)}#", tree.line_start(start - 1)):
         start = tree.line_start(start - 1)
     return start

@@ -1,40 +1,36 @@
 """What a file's names refer to, and where they are read and bound."""
 
-import libcst as cst
-from libcst.helpers import get_full_name_for_node
+import ast
+from functools import lru_cache
 
-from gradsan.repair.tree import Splice, Tree
+from gradsan.repair.tree import AnyNode, Region, Splice, Tree
+from gradsan.source.paths import dotted, paths_in, root_of
 
 # A notebook cell's imports are in another cell.
 _CUSTOMARY = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "dist": "torch.distributed"}
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
 
 
+@lru_cache(maxsize=16)
 def imports(tree: Tree) -> dict[str, str]:
     """Each name that the module imports, with the full name of what it stands for."""
     found = {}
-    for alias in tree.within(tree.module, cst.ImportAlias):
-        statement, name = tree.parent(alias), alias.evaluated_name
+    for alias in tree.file.nodes(ast.alias):
+        statement = tree.file.parents[alias]
         if tree.scope(statement) is not tree.module:
             continue
-        if isinstance(statement, cst.ImportFrom):
-            package = get_full_name_for_node(statement.module) if statement.module else ""
-            found[alias.evaluated_alias or name] = f"{package}.{name}"
-        elif alias.evaluated_alias:
-            found[alias.evaluated_alias] = name
+        if isinstance(statement, ast.ImportFrom):
+            found[alias.asname or alias.name] = f"{statement.module or ''}.{alias.name}"
         else:
-            found[name.partition(".")[0]] = name.partition(".")[0]
+            found[alias.asname or root_of(alias.name)] = alias.name if alias.asname else root_of(alias.name)
     return found
 
 
-def qualified(tree: Tree, node: cst.CSTNode) -> str:
+def qualified(tree: Tree, node: AnyNode) -> str:
     """`torch.nn.functional.relu` for `F.relu`; empty for what does not come from an import."""
-    if isinstance(node, cst.Attribute):
-        owner = qualified(tree, node.value)
-        return owner and f"{owner}.{node.attr.value}"
-    if not isinstance(node, cst.Name):
-        return ""
-    name = (_CUSTOMARY | imports(tree)).get(node.value, "")
-    return name if name and node.value not in bound(tree, tree.scope(node)) else ""
+    first, dot, rest = (dotted(tree.abstract(node)) or "").partition(".")
+    name = (_CUSTOMARY | imports(tree)).get(first)
+    return f"{name}{dot}{rest}" if name and first not in bound(tree, tree.scope(node)) else ""
 
 
 def torch_name(tree: Tree) -> tuple[str, list[Splice]]:
@@ -43,86 +39,83 @@ def torch_name(tree: Tree) -> tuple[str, list[Splice]]:
         if meaning == "torch":
             return name, []
     for index, statement in enumerate(tree.module.body):
-        first = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else statement
-        is_future = isinstance(first, cst.ImportFrom) and getattr(first.module, "value", None) == "__future__"
+        is_future = isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
         if not (index == 0 and is_docstring(statement)) and not is_future:
-            start = tree.line_start(tree.start((getattr(statement, "decorators", None) or [statement])[0]))
+            start = tree.line_start(tree.start(statement))
             return "torch", [Splice(start, start, "import torch\n")]
     return "torch", []
 
 
-def is_docstring(statement: cst.CSTNode) -> bool:
-    first = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else None
-    return isinstance(first, cst.Expr) and isinstance(first.value, cst.BaseString)
+def is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(getattr(statement.value, "value", None), str)
 
 
-def variables(tree: Tree, root: cst.CSTNode) -> list[cst.Name]:
-    """The names under `root` that are variables, not attributes or keywords."""
-    return [
-        name
-        for name in tree.within(root, cst.Name)
-        if name is not getattr(tree.parent(name), "attr", None)
-        and name is not getattr(tree.parent(name), "keyword", None)
-    ]
+def mentions(tree: Tree, region: Region, text: str) -> list[ast.AST]:
+    """Each occurrence of a variable, a dotted name or an item, read or bound."""
+    return [node for node in tree.among(region, _occurrences(tree, text)) if tree.end(node) <= tree.end(region)]
 
 
-def mentions(tree: Tree, root: cst.CSTNode, text: str) -> list[cst.BaseExpression]:
-    """Each occurrence of a variable or a dotted name, read or bound."""
+@lru_cache(maxsize=64)
+def _occurrences(tree: Tree, text: str) -> list[ast.AST]:
     if text.isidentifier():
-        return [name for name in variables(tree, root) if name.value == text]
-    return [node for node in tree.within(root, cst.BaseExpression) if tree.code(node) == text]
+        return [node for node in tree.file.spelled(text) if not isinstance(node, ast.Attribute)]
+    last = text.rpartition(".")[2]
+    nodes = tree.file.spelled(last) if last.isidentifier() else tree.file.nodes(ast.Subscript)
+    return [node for node in nodes if tree.code(node) == text]
 
 
-def is_target(tree: Tree, node: cst.CSTNode) -> bool:
+def is_target(tree: Tree, node: AnyNode) -> bool:
     """Whether the node is being bound."""
-    parent = tree.parent(node)
-    if isinstance(parent, cst.Element | cst.StarredElement):
-        return is_target(tree, tree.parent(parent))
-    if isinstance(parent, cst.Param | cst.AsName):
-        return parent.name is node and not isinstance(tree.parent(parent), cst.ImportAlias)
-    return getattr(parent, "target", None) is node
+    node = tree.abstract(node)
+    return isinstance(node, ast.arg) or isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
 
 
-def bound(tree: Tree, root: cst.CSTNode) -> set[str]:
-    """The variables that `root` binds, apart from those private to its comprehensions and inner functions."""
-    scope = root if isinstance(root, cst.FunctionDef | cst.ClassDef | cst.Module) else tree.scope(root)
-    return {
-        name.value
-        for name in variables(tree, root)
-        if is_target(tree, name)
-        and tree.scope(name) is scope
-        and not any(isinstance(each, cst.CompFor | cst.Lambda) for each in tree.lineage(name))
-    }
+@lru_cache(maxsize=256)
+def bound(tree: Tree, region: Region) -> set[str]:
+    """The variables that a region binds, apart from those private to its comprehensions and inner functions."""
+    names = [name for name in tree.inside(region, ast.Name) if not isinstance(name.ctx, ast.Load)]
+    names = [name for name in names if not _is_private(tree, name)]
+    if isinstance(region, _SCOPES):
+        own = {name.id for name in names if tree.scope(name) is region}
+        return own.union(paths_in(tree.file, region).parameters)
+    return {name.id for name in names if not tree.contains(region, scope := tree.scope(name)) or scope is tree.module}
 
 
-def used(tree: Tree, root: cst.CSTNode) -> set[str]:
-    return {name.value for name in variables(tree, root)}
+def _is_private(tree: Tree, target: ast.Name) -> bool:
+    owner = tree.file.parents[target]
+    while isinstance(owner, ast.Tuple | ast.List | ast.Starred):
+        owner = tree.file.parents[owner]
+    return isinstance(owner, ast.comprehension)
 
 
-def loops(tree: Tree, node: cst.CSTNode) -> list[cst.For | cst.While]:
+def used(tree: Tree, region: Region) -> set[str]:
+    return {name.id for name in tree.inside(region, ast.Name)} | {name.arg for name in tree.inside(region, ast.arg)}
+
+
+def is_declared(tree: Tree, name: str, scope: ast.AST) -> bool:
+    """Whether it is `global` or `nonlocal` there."""
+    declarations: list[ast.Global | ast.Nonlocal] = [*tree.inside(scope, ast.Global), *tree.inside(scope, ast.Nonlocal)]
+    return any(name in each.names for each in declarations)
+
+
+def assigned(tree: Tree, region: Region, text: str) -> list[ast.expr]:
+    """The values of the plain assignments to a name."""
+    parents = ((mention, tree.file.parents[mention]) for mention in mentions(tree, region, text))
+    return [parent.value for mention, parent in parents if isinstance(parent, ast.Assign) and mention in parent.targets]
+
+
+def loops(tree: Tree, node: AnyNode) -> list[ast.For | ast.While]:
     """The loops around the node in its own function, innermost first."""
-    scope = tree.scope(node)
-    return [each for each in tree.lineage(node) if isinstance(each, cst.For | cst.While) and tree.scope(each) is scope]
+    scope, around = tree.scope(node), tree.outwards(node)
+    return [each for each in around if isinstance(each, ast.For | ast.While) and tree.scope(each) is scope]
 
 
-def is_read_later(tree: Tree, name: str, statement: cst.CSTNode) -> bool:
-    """Whether the value that a variable has after the statement may be read, further down or in the next iteration."""
-    scope, end = tree.scope(statement), tree.end(statement)
-    everywhere = mentions(tree, scope, name)
-    if any(isinstance(tree.parent(each), cst.NameItem) for each in everywhere):
-        return True  # global or nonlocal
-    paths = [[each for each in everywhere if tree.start(each) >= end]]
-    paths += [mentions(tree, loop, name) for loop in loops(tree, statement)[:1]]
-    return any(_starts_with_read(tree, path, statement) for path in paths)
+def is_read_later(tree: Tree, name: str, node: AnyNode, *, elsewhere: bool = False) -> bool:
+    """Whether the value that a variable has after the node's statement may be read, on any path.
 
-
-def _starts_with_read(tree: Tree, path: list[cst.BaseExpression], origin: cst.CSTNode) -> bool:
-    for mention in path:
-        statement = tree.statement(mention)
-        if isinstance(statement, cst.AugAssign) or not is_target(tree, mention):
-            return True
-        # `x = f(x)` reads before it binds, and a binding in another branch may not happen.
-        reads = isinstance(statement, cst.Assign) and tree.code(mention) in used(tree, statement.value)
-        if not reads and tree.contains(tree.parent(tree.parent(statement)), origin):
-            return False
-    return False
+    With `elsewhere`, the statement's own reads, in its body or its next round, do not count.
+    """
+    scope, statement = tree.scope(node), tree.enclosing(node, ast.stmt)
+    paths = paths_in(tree.file, scope)
+    read = paths.next_read(name, statement, lambda read: not (elsewhere and tree.contains(statement, read)))
+    return read is not None or is_declared(tree, name, scope)

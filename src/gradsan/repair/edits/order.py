@@ -1,5 +1,6 @@
 """Edits that change when a statement runs."""
 
+import ast
 from collections.abc import Sequence
 
 import libcst as cst
@@ -7,9 +8,12 @@ import libcst as cst
 from gradsan.repair.edits import expressions as ex
 from gradsan.repair.edits import layout, names
 from gradsan.repair.edits.request import Request
-from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.repair.tree import AnyNode, Region, Span, Splice, Tree, expect, require
+from gradsan.source.paths import dotted
+from gradsan.source.syntax import called_name
 
-_JUMPS = (cst.Return, cst.Break, cst.Continue, cst.Yield)
+_JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # Evaluating these again gives another tensor, not a fresh graph for the same one.
 _NOT_REPEATABLE = ("rand", "normal", "uniform", "bernoulli", "multinomial", "sample", "rsample", "Parameter", "next")
 
@@ -38,37 +42,42 @@ def _move(request: Request, *, after: bool) -> list[Splice]:
     require(tree.scope(request.node) is tree.scope(request.second), "different functions")
     moved, anchor = _as_siblings(tree, [request.node, request.second])
     require(moved is not anchor, "the same statement")
-    require(not any(isinstance(each, cst.FunctionDef | cst.ClassDef) for each in (moved, anchor)), "a definition")
-    block = layout.siblings(tree, moved)
-    here, there = block.index(moved), block.index(anchor) + after
-    crossed = block[here + 1 : there] if here < there else block[there:here]
-    for statement in [moved, *crossed]:
-        require(not _may_jump(tree, statement), "the moved statement would run at other times")
-    for statement in crossed:
-        require(names.bound(tree, moved).isdisjoint(names.used(tree, statement)), "its result is needed on the way")
-        require(names.bound(tree, statement).isdisjoint(names.used(tree, moved)), "its inputs change on the way")
+    require(not any(isinstance(each, _DEFINITIONS) for each in (moved, anchor)), "a definition")
+    there = tree.end(anchor) if after else tree.start(anchor)
+    crossed = Span(tree.end(moved), there) if tree.end(moved) <= there else Span(there, tree.start(moved))
+    require(names.bound(tree, moved).isdisjoint(names.used(tree, crossed)), "its result is needed on the way")
+    is_awaited = after and any(names.mentions(tree, crossed, name) for name in _written(tree, moved))
+    require(not is_awaited, "its write is read on the way")
+    require(names.bound(tree, crossed).isdisjoint(names.used(tree, moved)), "its inputs change on the way")
+    scope = tree.scope(moved)
+    require(not any(_may_jump(tree, each, scope) for each in (moved, crossed)), "it would run at other times")
     return layout.move(tree, moved, anchor, after=after)
 
 
-def _may_jump(tree: Tree, statement: cst.CSTNode) -> bool:
-    for node in tree.within(statement, cst.CSTNode):
-        if isinstance(node, _JUMPS) and tree.scope(node) is tree.scope(statement):
-            stays = isinstance(node, cst.Break | cst.Continue) and tree.contains(statement, names.loops(tree, node)[0])
-            if not stays:
-                return True
+def _written(tree: Tree, statement: ast.stmt) -> set[str]:
+    """The names whose tensors the statement changes in place, as far as its own text shows."""
+    calls = [call for call in tree.inside(statement, ast.Call) if called_name(call).endswith("_")]
+    owners = [getattr(call.func, "value", None) for call in calls if not names.qualified(tree, call.func)]
+    owners += [item.value for item in tree.inside(statement, ast.Subscript) if names.is_target(tree, item)]
+    return {name.removesuffix(".data") for name in map(dotted, owners) if name}
+
+
+def _may_jump(tree: Tree, region: Region, scope: ast.AST) -> bool:
+    for node in (node for kind in _JUMPS for node in tree.inside(region, kind) if tree.scope(node) is scope):
+        if not (isinstance(node, ast.Break | ast.Continue) and tree.contains(region, names.loops(tree, node)[0])):
+            return True
     return False
 
 
-def _as_siblings(tree: Tree, nodes: Sequence[cst.CSTNode]) -> list[cst.CSTNode]:
+def _as_siblings(tree: Tree, nodes: Sequence[AnyNode]) -> list[ast.stmt]:
     """For each node, the statement around it in the innermost block that holds them all."""
-    block = next(
-        each
-        for each in tree.lineage(nodes[0])
-        if isinstance(each, cst.IndentedBlock | cst.Module) and all(tree.contains(each, node) for node in nodes)
-    )
-    lifted = [next(each for each in tree.lineage(node) if tree.parent(each) is block) for node in nodes]
-    require(all(len(each.body) == 1 for each in lifted if isinstance(each, cst.SimpleStatementLine)), "shared line")
-    return lifted
+    around = [[each for each in tree.outwards(node) if isinstance(each, ast.stmt)] for node in nodes]
+    for statement in around[0]:
+        block = set(layout.siblings(tree, statement))
+        lifted = [each for statements in around for each in statements if each in block]
+        if len(lifted) == len(nodes) and not layout.is_elif(tree, statement):
+            break
+    return [layout.whole(tree, each) for each in lifted]
 
 
 def _move_into_loop(tree: Tree, assignment: cst.Assign, use: cst.CSTNode) -> list[Splice]:
@@ -78,44 +87,43 @@ def _move_into_loop(tree: Tree, assignment: cst.Assign, use: cst.CSTNode) -> lis
     targets = [tree.code(target) for target in ex.items(assignment.targets[0].target)]
     uses = [mention for target in targets for mention in names.mentions(tree, loop, target)]
     require(uses and not any(names.is_target(tree, each) for each in uses), "the loop has its own value")
-    anchor = min(_as_siblings(tree, uses), key=tree.start)
-    require(any(tree.contains(loop, each) for each in names.loops(tree, tree.parent(anchor))), "not used in a loop")
-    block = layout.siblings(tree, statement)
-    between = block[block.index(statement) + 1 : block.index(loop)]
-    for earlier in [assignment.value, *between]:
-        require(not any(names.mentions(tree, earlier, target) for target in targets), "needed before the loop")
-    for crossed in [*between, loop]:
-        require(names.bound(tree, crossed).isdisjoint(_free_names(tree, assignment.value)), "its inputs change")
+    anchor = _as_siblings(tree, [min(uses, key=tree.start), max(uses, key=tree.start)])[0]
+    around = names.loops(tree, tree.file.parents[anchor]) if anchor is not loop else []
+    require(any(tree.contains(loop, each) for each in around), "not used in a loop")
+    earlier = Span(tree.start(assignment.value), tree.start(loop))
+    require(not any(names.mentions(tree, earlier, target) for target in targets), "needed before the loop")
+    crossed = Span(tree.end(statement), tree.end(loop))
+    require(names.bound(tree, crossed).isdisjoint(_free_names(tree, assignment.value)), "its inputs change")
     return layout.move(tree, statement, anchor, after=False)
 
 
 def _free_names(tree: Tree, value: cst.BaseExpression) -> set[str]:
-    return names.used(tree, value) - {
-        name.value for name in names.variables(tree, value) if names.is_target(tree, name)
-    }
+    own = {name.id for name in tree.inside(value, ast.Name) if names.is_target(tree, name)}
+    return names.used(tree, value) - own - {name.arg for name in tree.inside(value, ast.arg)}
 
 
 def _inline_attribute(tree: Tree, assignment: cst.Assign, use: cst.CSTNode) -> list[Splice]:
-    target, value = expect(assignment.targets[0].target, cst.Attribute), assignment.value
-    owner, method = tree.enclosing(assignment, cst.ClassDef), tree.enclosing(assignment, cst.FunctionDef)
+    target, value = expect(tree.abstract(assignment.targets[0].target), ast.Attribute), assignment.value
+    owner, method = tree.enclosing(assignment, ast.ClassDef), tree.enclosing(assignment, ast.FunctionDef)
     statement = layout.whole(tree, assignment)
-    require(ex.is_name(target.value, "self") and tree.contains(owner, use), "not an attribute of this class")
-    require(tree.parent(statement) is method.body, "the assignment is conditional")
-    uses = [each for each in tree.within(tree.module, cst.Attribute) if each.attr.value == target.attr.value]
+    require(dotted(target.value) == "self" and tree.contains(owner, use), "not an attribute of this class")
+    require(statement in method.body, "the assignment is conditional")
+    uses = [each for each in tree.file.spelled(target.attr) if isinstance(each, ast.Attribute)]
     uses = [each for each in uses if each is not target and not names.qualified(tree, each)]
-    foreign = [each for each in uses if not ex.is_name(each.value, "self")]
+    foreign = [each for each in uses if dotted(each.value) != "self"]
     uses = [each for each in uses if tree.contains(owner, each)]
     require(uses and not foreign, "the attribute is used from outside")
     require(not any(names.is_target(tree, each) or tree.contains(value, each) for each in uses), "assigned again")
 
     free, local = _free_names(tree, value) - {"self"}, names.bound(tree, method)
-    stored = {tree.code(each) for each in tree.within(method, cst.Assign)}
-    require(all(f"self.{name} = {name}" in stored for name in free & local), "it needs a local variable")
+    is_stored = all(name in map(dotted, names.assigned(tree, method, f"self.{name}")) for name in free & local)
+    require(is_stored, "it needs a local variable")
     code = tree.code(value)
-    for name in reversed(names.variables(tree, value)):
-        if name.value in free & local:
+    for name in reversed(tree.inside(value, ast.Name)):
+        if name.id in free & local:
             offset = tree.start(name) - tree.start(value)
             code = f"{code[:offset]}self.{code[offset:]}"
     for each in uses:
         require((free - local).isdisjoint(names.bound(tree, tree.scope(each))), "a global is shadowed at the use")
-    return [layout.remove(tree, statement), *(tree.replace(each, ex.fitted(tree, code, value, each)) for each in uses)]
+    places = [expect(tree.concrete(each), cst.Attribute) for each in uses]
+    return [layout.remove(tree, statement), *(tree.replace(at, ex.fitted(tree, code, value, at)) for at in places)]

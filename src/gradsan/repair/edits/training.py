@@ -1,11 +1,14 @@
 """Edits of the training loop and of what the optimizer sees."""
 
+import ast
+
 import libcst as cst
 
+from gradsan.repair.edits import breaks, layout, names
 from gradsan.repair.edits import expressions as ex
-from gradsan.repair.edits import layout, names
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.source.paths import dotted
 
 _IN_PLACE = {cst.Add: "+=", cst.Subtract: "-="}
 
@@ -15,8 +18,9 @@ def zero_grad(request: Request) -> list[Splice]:
     tree, step = request.tree, expect(request.second, cst.Call)
     optimizer = expect(ex.receiver(tree, step), cst.BaseExpression)
     # In `scaler.step(optimizer)`, the receiver is known by the other calls that a GradScaler needs.
-    scalers = (ex.receiver(tree, c) for c in tree.within(tree.module, cst.Call) if ex.called(c) in {"scale", "update"})
-    if any(scaler is not None and scaler.deep_equals(optimizer) for scaler in scalers):
+    methods = (each for word in ("scale", "update") for each in tree.file.spelled(word))
+    called = (each for each in methods if getattr(tree.file.parents[each], "func", None) is each)
+    if any(isinstance(each, ast.Attribute) and dotted(each.value) == tree.code(optimizer) for each in called):
         optimizer = next(iter(ex.positional(step)), optimizer)
     require(ex.called(step) == "step" and isinstance(optimizer, ex.REFERENCES), "not an optimizer's step")
     _require_same_meaning(tree, optimizer, request.node)
@@ -64,4 +68,7 @@ def in_place(request: Request) -> list[Splice]:
     require(len(assignment.targets) == 1 and assignment.value is operation, "not a plain assignment")
     target, operator = tree.code(assignment.targets[0].target), _IN_PLACE.get(type(operation.operator))
     require(operator and tree.code(operation.left) in (target, f"{target}.data"), "another name is assigned")
-    return [tree.replace(assignment, f"{tree.code(operation.left)} {operator} {tree.code(operation.right)}")]
+    start, right = tree.start(assignment), operation.right
+    kept = breaks.between(tree, assignment, start, tree.start(right))
+    opening = f"{'(' * len(operation.lpar)}{kept}"
+    return [Splice(start, tree.start(right), f"{tree.code(operation.left)} {operator} {opening.removeprefix(' ')}")]

@@ -1,11 +1,14 @@
 """Edits that send an in-place write to a new tensor."""
 
+import ast
+
 import libcst as cst
 
+from gradsan.repair.edits import breaks, layout, names
 from gradsan.repair.edits import expressions as ex
-from gradsan.repair.edits import layout, names
 from gradsan.repair.edits.request import Request
-from gradsan.repair.tree import Declined, Splice, Tree, expect, require
+from gradsan.repair.tree import Splice, Tree, expect, require
+from gradsan.source.syntax import called_name
 from gradsan.torchfacts.operators import name_set
 
 # These have no out-of-place twin with the same meaning, so they write to a clone instead.
@@ -14,6 +17,7 @@ _NO_TWIN = name_set(
     "apply_ map_"
 )
 _NOT_VALUES = name_set("requires_grad_ detach_ set_ resize_ resize_as_ share_memory_ rename_")
+_CONTAINERS = (ast.List, ast.ListComp, ast.Dict, ast.DictComp)
 # Where `inplace` comes among the positional arguments.
 _INPLACE_POSITION = {
     name: position
@@ -79,11 +83,8 @@ def _is_container_item(tree: Tree, item: cst.Subscript) -> bool:
     """Whether the subscript picks from a list or dict, which has no clone method."""
     code = tree.code(item.value)
     region = tree.scope(item) if isinstance(item.value, cst.Name) else tree.module
-    values = [each.value for each in tree.within(region, cst.Assign) if tree.code(each.targets[0].target) == code]
-    values = [value.left if isinstance(value, cst.BinaryOperation) else value for value in values]
-    is_made = any(
-        isinstance(each, cst.BaseList | cst.BaseDict) or ex.called(each) in ("list", "dict") for each in values
-    )
+    values = [each.left if isinstance(each, ast.BinOp) else each for each in names.assigned(tree, region, code)]
+    is_made = any(isinstance(each, _CONTAINERS) or called_name(each) in ("list", "dict") for each in values)
     return is_made or bool(tree.within(item.slice[0], cst.SimpleString))
 
 
@@ -127,14 +128,20 @@ def _without_data(node: cst.BaseExpression) -> cst.BaseExpression:
 def _expand(tree: Tree, write: cst.AugAssign) -> list[Splice]:
     target, value = _without_data(write.target), write.value
     _check_rebinding(tree, target, write)
-    operator = tree.code(write.operator).strip().removesuffix("=")
+    operator = _symbol(write.operator).removesuffix("=")
     require(operator in _PRECEDENCE, "unknown operator")
     if isinstance(value, cst.BinaryOperation):
-        binds_tighter = _PRECEDENCE.get(tree.code(value.operator).strip(), 0) > _PRECEDENCE[operator]
+        binds_tighter = _PRECEDENCE.get(_symbol(value.operator), 0) > _PRECEDENCE[operator]
     else:
         binds_tighter = isinstance(value, cst.UnaryOperation) and not isinstance(value.operator, cst.Not)
-    head = Splice(tree.start(write), tree.start(value), f"{tree.code(target)} = {tree.code(target)} {operator} ")
+    kept = breaks.between(tree, write, tree.end(write.target), tree.start(value))
+    head = Splice(tree.end(target), tree.start(value), f" = {tree.code(target)} {operator}{kept or ' '}")
     return [head] if binds_tighter or ex.is_atom(value) else [head, tree.before(value, "("), tree.after(value, ")")]
+
+
+def _symbol(operator: cst.BaseAugOp | cst.BaseBinaryOp) -> str:
+    """Without the line breaks and comments around it."""
+    return cst.Module([]).code_for_node(type(operator)()).strip()
 
 
 def _methods(tree: Tree, call: cst.Call) -> list[Splice]:
@@ -142,14 +149,14 @@ def _methods(tree: Tree, call: cst.Call) -> list[Splice]:
     target = _without_data(written)
     splices = _keep_result(tree, chain[-1], target)
     if target is not written:
-        splices.append(Splice(tree.end(target), tree.end(written), ""))
+        splices.append(ex.drop_tail(tree, target, written))
     # Once a variable is rebound, an earlier link that stayed in place would still change its aliases.
     for link in chain if isinstance(target, ex.REFERENCES) else [call]:
         name, method = ex.called(link), expect(link.func, cst.Attribute)
         require(name not in _NOT_VALUES, "the method does not write values")
         if name not in _NO_TWIN:
             splices.append(tree.replace(method.attr, name[:-1]))
-        elif len(chain) == 1 and name in ("zero_", "fill_") and all(ex.is_constant(arg.value) for arg in link.args):
+        elif len(chain) == 1 and name in ("zero_", "fill_") and _is_plain(tree, link):
             torch, needed = names.torch_name(tree)
             arguments = ", ".join(tree.code(each) for each in [target, *(arg.value for arg in link.args)])
             fresh = tree.replace(link, f"{torch}.{'full' if link.args else 'zeros'}_like({arguments})")
@@ -157,6 +164,11 @@ def _methods(tree: Tree, call: cst.Call) -> list[Splice]:
         else:
             return [*splices, tree.after(method.value, ".clone()")]
     return splices
+
+
+def _is_plain(tree: Tree, call: cst.Call) -> bool:
+    """Whether it takes only constants, and has no line break to lose."""
+    return all(ex.is_constant(argument.value) for argument in call.args) and "\n" not in tree.code(call)
 
 
 def _keep_result(tree: Tree, call: cst.Call, target: cst.BaseExpression) -> list[Splice]:
@@ -183,17 +195,17 @@ def _check_rebinding(tree: Tree, target: cst.BaseExpression, statement: cst.CSTN
     require(isinstance(target, ex.REFERENCES) and not tree.within(target, cst.Call), "cannot be assigned to")
     text, scope = tree.code(target), tree.scope(statement)
     if isinstance(target, cst.Name):
-        declared = any(item.name.value == text for item in tree.within(scope, cst.NameItem))
+        declared = names.is_declared(tree, text, scope)
         require(scope is tree.module or declared or text in names.bound(tree, scope), "not a local variable")
         # Otherwise the write is there for an alias: the caller's tensor, or an element of what is looped over.
-        require(not must_be_read or names.is_read_later(tree, text, statement), "the new value would be lost")
+        is_kept = not must_be_read or names.is_read_later(tree, text, statement, elsewhere=True)
+        require(is_kept, "the new value would be lost")
     elif isinstance(target, cst.Subscript):
         require(len(target.slice) == 1 and isinstance(target.slice[0].slice, cst.Index), "a slice is written in place")
     else:
         attribute = expect(target, cst.Attribute).attr.value
-        for assignment in tree.within(tree.module, cst.Assign):
-            if ex.called(assignment.value) == "Parameter" and tree.code(assignment.targets[0].target) == text:
-                raise Declined("a module refuses a plain tensor in place of a parameter")
+        is_parameter = "Parameter" in map(called_name, names.assigned(tree, tree.module, text))
+        require(not is_parameter, "a module refuses a plain tensor in place of a parameter")
         require(
             attribute not in ("weight", "bias", "T", "mT") or text.startswith(f"self.{attribute}"), "not assignable"
         )

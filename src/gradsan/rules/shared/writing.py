@@ -1,6 +1,7 @@
 """What the rules about in-place writes share: where a write is, through which alias, and how to avoid it."""
 
 import ast
+import os
 from dataclasses import dataclass
 
 from gradsan.history.events import Write
@@ -9,8 +10,11 @@ from gradsan.history.values import RETURNED_BY, Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.story import KEEP_VALUES, Story
 from gradsan.rules.shared.words import library_words, op_words, quoted, value_name, written_name
+from gradsan.source.second_names import SecondName, find_second_name, is_read_on
 from gradsan.source.syntax import Syntax, innermost
-from gradsan.torchfacts.operators import UNSEEN
+from gradsan.torchfacts.operators import UNSEEN, Role
+
+_PART = "keep the write from a second name"
 
 
 @dataclass
@@ -67,12 +71,34 @@ class Writing:
             story.note(inside)
 
     def suggest_new_tensor(self, story: Story, cost: str = "") -> None:
-        if self.write.caller is None or self.write.caller.is_user or self.write.module_built:
-            story.help(f"write to a new tensor{cost}", "out-of-place", self.cause, goal=KEEP_VALUES)
-        if self.write.caller is None or self.write.caller.is_user:
-            story.help(f"write to a copy{cost}", "clone-before-write", self.syntax, goal=KEEP_VALUES)
-        for syntax, _, _ in self.alias_events()[-1:]:
-            story.help(f"make a copy instead of an alias{cost}", "clone-result", syntax, goal=KEEP_VALUES)
+        """Each of these edits keeps the write from the tensor's other names."""
+        is_own = self.write.caller is None or self.write.caller.is_user
+        edits = []
+        if is_own or self.write.module_built:
+            edits.append(("write to a new tensor", "out-of-place", self.cause))
+        if is_own:
+            edits.append(("write to a copy", "clone-before-write", self.syntax))
+        written = written_name(self.syntax)
+        second = self._second_name(written, is_own) if written else None
+        if second is None or written is None or is_read_on(self.syntax, written):
+            edits += [("make a copy instead of an alias", "clone-result", at) for at, _, _ in self.alias_events()[-1:]]
+        if second is not None:
+            file, line = second.syntax.place.file, second.syntax.place.line
+            where = f"line {line}" if file == self.syntax.place.file else f"{os.path.basename(file)}:{line}"
+            use = f"{where} reads it after the write" if second.is_read else f"outlasts the call ({where})"
+            story.note(f"`{second.name}` holds the same memory, and {use}")
+        for advice, edit, syntax in edits:
+            if second is None:
+                story.help(f"{advice}{cost}", edit, syntax, goal=KEEP_VALUES)
+            else:
+                story.help(f"if `{second.name}` should keep its old values, {advice}{cost}", edit, syntax, goal=_PART)
+                story.finding.remedies[-1].is_rival = True
+
+    def _second_name(self, written: str, is_own: bool) -> SecondName | None:
+        base = self.write.aliases[-1] if self.write.aliases else None
+        made = base.stack if base is not None and base.op is not UNSEEN and base.op.role is not Role.WRITE else ()
+        is_leaf = self.write.leaf is not None
+        return find_second_name(self.write.stack, written, made, is_call=not is_own, is_leaf=is_leaf)
 
 
 def refused_write(failure: Failure, context: Context) -> Write | None:

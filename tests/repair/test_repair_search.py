@@ -7,10 +7,8 @@ from pathlib import Path
 
 import pytest
 from forked import run_file, write_program
-from forked_fix import STEPS, fix, survey
-
-from gradsan.findings.model import Change, Remedy
-from gradsan.repair.checks import Check
+from forked_fix import fix
+from verdicts import judged
 
 CASES = Path(__file__).parents[1] / "cases"
 # No edit that gradsan knows repairs these.
@@ -24,15 +22,6 @@ DECLINED = """
 
 def copied(case, folder):
     return Path(shutil.copy(CASES / case / "bug.py", folder / "train.py"))
-
-
-def judged(path, old, new):
-    """The verdict on replacing some text in one line."""
-    reruns, first = survey(path)
-    [(number, line)] = [(n, line) for n, line in enumerate(path.read_text().splitlines(), 1) if old in line]
-    change = Change(str(path), number, (line,), tuple(line.replace(old, new).split("\n")))
-    verdict = Check(reruns, first, first.alarms[0], STEPS).judge(Remedy("", changes=(change,)))
-    return f"{verdict.status}: {verdict.facts[-1]}"
 
 
 @pytest.mark.parametrize(

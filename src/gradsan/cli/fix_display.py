@@ -33,7 +33,7 @@ class FixDisplay:
         self._output.write([[(f"  {verdict.status}", role), (f": {fact}", "")] for fact in verdict.facts])
 
     def undecided(self, finding: Finding, choices: list[Remedy]) -> None:
-        self.say("these repairs train differently, and the run gives no evidence between them. The choice is yours:")
+        self.say("these repairs give different results, and no run can tell which you meant. The choice is yours:")
         for number, remedy in enumerate(choices, 1):
             self._output.write(list(remedy_lines(remedy, self._file, 4, f"choice {number}")))
 
@@ -59,7 +59,11 @@ class FixDisplay:
         if rerun.alarms:
             stopped = f" (it stops after {MOST_REPAIRS} repairs)" * (len(repairs) == MOST_REPAIRS)
             parts.append(f"{counted(len(rerun.alarms), 'finding')} left{stopped}")
-        elif rerun.failed:
-            parts.append(f"the program fails for a reason outside autograd: {rerun.complaint}")
+        is_unexplained = rerun.failed and not any(finding.severity == "error" for finding in rerun.alarms)
+        error = rerun.trace.crash or rerun.complaint or f"exit status {rerun.report.exit_status}"
+        if is_unexplained and not repairs:
+            parts.append(f"the program fails for a reason outside autograd: {error}")
         nothing = f"nothing to repair in {counted(rerun.report.coverage.backward_passes, 'backward pass')}"
         self._output.write([[]] * bool(repairs or rerun.alarms) + [remark("; ".join(parts) or nothing)])
+        if is_unexplained and repairs:
+            self.say(f"the program now reaches this other error: {error}")

@@ -1,11 +1,11 @@
 """Repairs one finding after another, since one fault can hide the next."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from gradsan.findings.model import Finding, Remedy
-from gradsan.repair.checks import Check, Verdict
+from gradsan.repair.checks import PARTING, Check, Verdict
 from gradsan.repair.reruns import Rerun, Reruns
 from gradsan.repair.traces import trains_alike
 from gradsan.repair.workspace import Workspace
@@ -58,14 +58,14 @@ def search(reruns: Reruns, first: Rerun, most_steps: int, progress: Progress) ->
             outcome.rerun, is_whole = reruns.survey(outcome.rerun.workspace, most_steps), True
             continue
         progress.found(finding)
-        check = Check(reruns, outcome.rerun, finding, most_steps)
+        check = Check(reruns, outcome.rerun, finding, most_steps, progress.say)
         verdict = choose(finding, check.judge, progress)
         if verdict is None:
             given_up.add(_identity(finding))
             continue
         outcome.repairs.append(verdict)
-        outcome.rerun = verdict.rerun
-        is_whole = verdict.rerun.report.coverage.steps < check.steps or check.steps == most_steps
+        outcome.rerun = verdict.whole or verdict.rerun
+        is_whole = bool(verdict.whole) or verdict.rerun.report.coverage.steps < check.steps or check.steps == most_steps
         if not is_whole and not verdict.rerun.failed:
             # A short run's warnings may be ones that the rest of the program disproves.
             outcome.rerun.report.findings = [each for each in verdict.rerun.alarms if each.severity == "error"]
@@ -73,12 +73,13 @@ def search(reruns: Reruns, first: Rerun, most_steps: int, progress: Progress) ->
 
 
 def choose(finding: Finding, judge: Callable[[Remedy], Verdict], progress: Progress) -> Verdict | None:
-    """The first edit that passes, unless another that passes too would train differently."""
+    """The first edit that passes, unless another that passes too would give different results."""
     passed: list[Verdict] = []
     doubtful: list[Verdict] = []
     tried = set()
     for remedy in [remedy for remedy in finding.remedies if remedy.changes][:_MOST_CANDIDATES]:
-        if remedy.changes in tried or (remedy.goal and any(each.remedy.goal == remedy.goal for each in passed)):
+        settled = passed + [each for each in doubtful if each.remedy.is_rival]
+        if remedy.changes in tried or (remedy.goal and any(each.remedy.goal == remedy.goal for each in settled)):
             continue
         tried.add(remedy.changes)
         progress.trying(remedy)
@@ -86,17 +87,30 @@ def choose(finding: Finding, judge: Callable[[Remedy], Verdict], progress: Progr
         progress.judged(verdict)
         if verdict.status != "rejected":
             (doubtful if verdict.status == "doubtful" else passed).append(verdict)
-    if not passed:
+    best = min(passed, key=lambda verdict: (verdict.status != "checked", verdict.rerun.failed), default=None)
+    parting = next((each.remedy for each in doubtful if each.parts_names), None)
+    # If another edit parts the names and changes nothing, the difference had another reason, such as a dtype.
+    if parting is not None and (parting.is_rival or not any(each.remedy.edit in PARTING for each in passed)):
+        progress.undecided(finding, _both_meanings(parting, best.remedy if best else None))
+        return None
+    if best is None:
         progress.unrepaired(finding)
         return None
-    best = min(passed, key=lambda verdict: (verdict.status != "checked", verdict.rerun.failed))
     passed += [each for each in doubtful if not each.remedy.goal or each.remedy.goal != best.remedy.goal]
     others = [v.remedy for v in passed if v is not best and not trains_alike(best.rerun.trace, v.rerun.trace)]
-    others += [remedy for remedy in finding.remedies if remedy.is_rival]
+    others += [remedy for remedy in finding.remedies if remedy.is_rival and not remedy.edit]
     if others:
         progress.undecided(finding, [best.remedy, *others])
         return None
     return best
+
+
+def _both_meanings(parting: Remedy, keeping: Remedy | None) -> list[Remedy]:
+    """The two repairs of a write that a second name reads."""
+    if not parting.is_rival:
+        parting = replace(parting, message=f"if the other name should keep its old values, {parting.message}")
+    keeping = keeping or Remedy("keep the write, and make it on a clone that both names share")
+    return [parting, replace(keeping, message=f"if the other name should see the write, {keeping.message}")]
 
 
 def _identity(finding: Finding) -> tuple[str, str, tuple[str, ...]]:

@@ -2,17 +2,27 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+
+import msgspec
 
 # A tensor's norm and a projection of it. None if it could not be read.
 Signature = list[float] | None
 _TOLERANCE = 2e-4
 # Gradients that cancel to nothing, like that of a bias before BatchNorm, are rounding noise beside the largest.
 _NOISE = 1e-5
-_NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?|nan|inf")
+_NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?|nan|inf|True|False")
+_TRUTHS = {"True": 1.0, "False": 0.0}
+# A printed tensor names its node, as in `MulBackward0`. And a reference run is slower and larger than the program.
+_NO_RESULT = re.compile(
+    r"(?i)grad_fn=<\w+>|\d+:\d\d[\d:.,]*|[\d.]+ ?(\w+/s(ec)?|[mµun]?s|sec\w*|min\w*|[kmg]i?b)\b"
+    r"|(time|elapsed|took|\beta|speed|throughput|memory)\w*\W*[\d.]+"
+)
 
 
 @dataclass
@@ -22,6 +32,46 @@ class Record:
     step: int
     losses: list[Signature]
     gradients: dict[str, Signature]
+    # Which call of backward, or which optimizer or hand-written update, counted in the order of their first use.
+    by: int = 0
+    # Of an update: for each parameter, the numbers of the passes whose gradients it applies.
+    passes: dict[str, list[int]] = field(default_factory=dict)
+
+    @cached_property
+    def noise(self) -> float:
+        return _NOISE * max((size[0] for size in self.gradients.values() if size), default=0.0)
+
+
+@dataclass
+class Frame:
+    # From the folder in which the program started.
+    file: str
+    line: int
+    function: str
+
+    def is_in(self, path: str) -> bool:
+        parts = tuple(part for part in Path(self.file).parts if part != os.pardir)
+        return any(each.parts[-len(parts) :] == parts for each in (Path(path), Path(path).resolve()))
+
+
+@dataclass
+class Crash:
+    """An exception that nothing caught."""
+
+    # Its class, then the bases.
+    kinds: list[str]
+    message: str
+    # Those in the user's code, outermost first.
+    frames: list[Frame]
+    # The variable or attribute that is missing, and the package of the class that lacks it.
+    name: str
+    package: str
+    # It comes from the program's own `raise` or `assert`.
+    is_deliberate: bool
+
+    def __str__(self) -> str:
+        where = "".join(f" ({frame.file}:{frame.line})" for frame in self.frames[-1:])
+        return f"{self.kinds[0]}{': ' * bool(self.message)}{self.message}{where}"
 
 
 @dataclass
@@ -30,13 +80,19 @@ class Trace:
 
     records: list[Record] = field(default_factory=list)
     output: str = ""
+    # The first one, in any process.
+    crash: Crash | None = None
 
     @classmethod
     def read(cls, folder: Path, output: str) -> "Trace":
         files = sorted(folder.glob("*.jsonl"), key=lambda path: int(path.stem))
         # A killed process may leave half a line.
         lines = files[0].read_text("ascii").split("\n")[:-1] if files else []
-        return cls([Record(**json.loads(line)) for line in lines], output)
+        try:
+            crash = msgspec.json.decode((folder / "crash.json").read_bytes(), type=Crash)
+        except (OSError, msgspec.DecodeError):
+            crash = None
+        return cls([Record(**json.loads(line)) for line in lines], output, crash)
 
     def only(self, *kinds: str) -> list[Record]:
         return [record for record in self.records if record.kind in kinds]
@@ -56,7 +112,7 @@ def _is_trained(name: str) -> bool:
     return not name.startswith(("input", "result"))
 
 
-def _agree(ours: Signature, theirs: Signature, floor: float = 0.0) -> bool:
+def agree(ours: Signature, theirs: Signature, floor: float = 0.0) -> bool:
     if ours is None or theirs is None:
         return ours == theirs or all(size is None or size[0] <= floor for size in (ours, theirs))
     slack = _TOLERANCE * max(ours[0], theirs[0]) + floor
@@ -68,7 +124,7 @@ def _agree(ours: Signature, theirs: Signature, floor: float = 0.0) -> bool:
 def first_other_loss(ours: Iterable[Record], theirs: Iterable[Record]) -> Record | None:
     for one, other in zip(ours, theirs, strict=False):
         pairs = zip(one.losses, other.losses, strict=False)
-        if not all(a is None or b is None or _agree(a, b, 1e-7) for a, b in pairs):
+        if not all(a is None or b is None or agree(a, b, 1e-7) for a, b in pairs):
             return one
     return None
 
@@ -77,8 +133,7 @@ def first_other_gradient(ours: Iterable[Record], theirs: Iterable[Record]) -> Re
     for one, other in zip(ours, theirs, strict=False):
         names = {name for name in (*one.gradients, *other.gradients) if _is_trained(name)}
         names |= one.gradients.keys() & other.gradients.keys()
-        floor = _NOISE * max((size[0] for size in one.gradients.values() if size), default=0.0)
-        if not all(_agree(one.gradients.get(name), other.gradients.get(name), floor) for name in names):
+        if not all(agree(one.gradients.get(name), other.gradients.get(name), one.noise) for name in names):
             return one
     return None
 
@@ -89,15 +144,18 @@ def trains_alike(ours: Trace, theirs: Trace) -> bool:
     return first_other_gradient(ours.only(kind), theirs.only(kind)) is None
 
 
-def other_lines(ours: Trace, theirs: Trace) -> set[int]:
-    """The indices of the lines of output whose numbers differ."""
-    differing = set()
+def other_lines(ours: Trace, theirs: Trace, *, at_all: bool = False) -> dict[int, str]:
+    """The lines of output whose numbers differ: by index, each with its text apart from the numbers."""
+    differing = {}
     for at, lines in enumerate(zip(ours.output.splitlines(), theirs.output.splitlines(), strict=False)):
-        # A printed tensor names its node, as in `MulBackward0`.
-        one, other = ([float(n) for n in _NUMBER.findall(re.sub(r"grad_fn=<\w+>", "", line))] for line in lines)
-        pairs = zip(one, other, strict=False)
-        if not all(
-            math.isclose(a, b, rel_tol=2e-3, abs_tol=2e-4) or (math.isnan(a) and math.isnan(b)) for a, b in pairs
-        ):
-            differing.add(at)
+        if lines[0] != lines[1] and (at_all or not all(map(_is_close, *map(_numbers_in, lines)))):
+            differing[at] = " ".join(_NUMBER.sub("", lines[0]).split())
     return differing
+
+
+def _numbers_in(line: str) -> list[float]:
+    return [float(_TRUTHS.get(text, text)) for text in _NUMBER.findall(_NO_RESULT.sub("", line))]
+
+
+def _is_close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=2e-3, abs_tol=2e-4) or (math.isnan(a) and math.isnan(b))

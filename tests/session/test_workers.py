@@ -83,3 +83,16 @@ def test_only_children_that_train_stay_close(method, project):
 def test_every_step_keeps_a_pool_close(project):
     project.write("train.py", PROGRAM)
     assert json.loads(project.run("--every-step", "train.py", "fork").stdout)["pool"] == "close"
+
+
+@pytest.mark.slow
+def test_a_spawned_loader_worker_with_two_watchers_ends_quietly(project):
+    program = """
+        import gradsan, torch
+        gradsan.enable()
+        if __name__ == "__main__":
+            print(list(torch.utils.data.DataLoader([7], num_workers=1, multiprocessing_context="spawn")))
+    """
+    project.write("train.py", program)
+    done = project.run("train.py")
+    assert done.stdout == "[tensor([7])]\n" and "Traceback" not in done.stderr, done.stderr

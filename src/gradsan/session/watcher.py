@@ -65,7 +65,8 @@ class Watcher:
     def stop(self, error: BaseException | None = None) -> None:
         global _monitor
         monitor = self._monitor
-        if monitor is None:
+        # In a DataLoader worker, another watcher may have left for all.
+        if monitor is None or self not in monitor.subscribers:
             return
         if error is not None:
             self.uncaught(error)

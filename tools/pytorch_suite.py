@@ -66,7 +66,7 @@ def run_tests(folder: str, log: Path, pattern: str) -> None:
 
 
 def run_suite(launcher: list[str], folder: Path, pattern: str) -> dict[str, Outcome]:
-    """All tests in one process, so that they meet both tiers. After a crash, another goes on with the next test."""
+    """All tests in one process. After a crash, another goes on with the next test."""
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "outcomes.jsonl")
         log.touch()

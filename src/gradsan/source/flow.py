@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Collection, Iterator
 from functools import lru_cache
+from itertools import pairwise
 
 from gradsan.history.values import Stack
 from gradsan.source.syntax import Syntax, called_name, frames_of
@@ -54,6 +55,22 @@ def target_names(targets: Collection[ast.expr]) -> list[str]:
             target = target.value
         names += target_names(target.elts) if isinstance(target, ast.Tuple | ast.List) else [ast.unparse(target)]
     return names
+
+
+def adds_to(statement: ast.AST | None, name: str | None) -> bool:
+    """Whether this is `name += ...` or `name = name + ...`, or the same with a minus."""
+    match statement:
+        case ast.AugAssign(target=target, op=ast.Add() | ast.Sub()):
+            return name in {ast.unparse(target), *target_names([target])}
+        case ast.Assign(targets=[target], value=ast.BinOp() as value):
+            return name in {ast.unparse(target), *target_names([target])} and ast.unparse(target) in _terms(value)
+    return False
+
+
+def _terms(node: ast.expr) -> list[str]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        return _terms(node.left) + (_terms(node.right) if isinstance(node.op, ast.Add) else [])
+    return [ast.unparse(node)]
 
 
 def graph_names(node: ast.AST) -> set[str]:
@@ -114,15 +131,40 @@ def flows(source: Stack, sink: Stack) -> bool:
     return contains(end.node, start.node) or bool(names_in(end.node) & reached_names(start))
 
 
+def latest_assignment(syntax: Syntax, name: str | None) -> Syntax | None:
+    """The last statement before this one in its function that assigns to `name`."""
+    earlier = (node for node in own_nodes(syntax.scope or ast.Pass()) if isinstance(node, ast.Assign | ast.AugAssign))
+    moves = [(node, transfer(node)) for node in earlier if node.lineno < syntax.place.line]
+    return next((syntax.at(node) for node, move in reversed(moves) if move and name in target_names(move[0])), None)
+
+
+def condition_of(syntax: Syntax) -> Syntax | None:
+    """The nearest test in its function that decides whether this runs: one around it, or one that jumps over it."""
+    for inner, outer in pairwise(syntax.outwards()):
+        if isinstance(outer, ast.If | ast.IfExp) and inner is not outer.test:
+            return syntax.at(outer.test)
+        block = getattr(outer, "body", None)
+        for earlier in reversed(block[: block.index(inner)]) if isinstance(block, list) and inner in block else ():
+            if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], ast.Continue | ast.Break | ast.Return):
+                return syntax.at(earlier.test)
+        if outer is syntax.scope:
+            break
+    return None
+
+
 def grad_switch_around(stack: Stack, switches: Collection[str]) -> tuple[Syntax, Syntax] | None:
     """The innermost `with` item or decorator that calls one of `switches`, and the node that it covers."""
-    for syntax in frames_of(stack):
-        for node in syntax.outwards():
-            calls = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
-            calls = node.decorator_list if isinstance(node, ast.FunctionDef) else calls
-            for call in calls:
-                if called_name(call) in switches:
-                    return syntax.at(call), syntax
-            if isinstance(node, ast.FunctionDef):
-                break
+    return next(((call, syntax) for syntax in frames_of(stack) if (call := switch_around(syntax, switches))), None)
+
+
+def switch_around(syntax: Syntax, switches: Collection[str]) -> Syntax | None:
+    """The same within one function."""
+    for node in syntax.outwards():
+        calls = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
+        calls = node.decorator_list if isinstance(node, ast.FunctionDef) else calls
+        for call in calls:
+            if called_name(call) in switches:
+                return syntax.at(call)
+        if isinstance(node, ast.FunctionDef):
+            break
     return None

@@ -24,21 +24,24 @@ class Keeper:
     cache: Syntax | None = None
 
 
-def find_keeper(made: Stack, holders: Collection[str] = ()) -> Keeper | None:
+def find_keeper(made: Stack, holders: Collection[str] = (), running: Stack = ()) -> Keeper | None:
     """Follow a tensor from where it was made, through returns, to an attribute, a container or a variable.
 
-    `holders` are the names known to hold it, which decide between several stores.
+    `holders` are the names known to hold it, which decide between several stores. For state that is made anew in each
+    step, `running` is the stack of the later use: a list that a finished call has returned is followed further.
     """
     fallback = None
     for syntax in frames_of(made):
         move = transfer(syntax.statement) if syntax.statement else None
         names = target_names(move[0]) if move else []
-        stores = list(_stores(syntax, names))
+        stores = list(_stores(syntax, names, holders=holders))
         store = next((keeper for keeper in stores if _last_part(keeper.name) in holders), None)
         if store is None and stores and not any(name in holders for name in names):
             store = stores[0]
         store = store or next((keeper for keeper in _carriers(syntax, names) if keeper.name in holders), None)
-        if store is not None:
+        if store is not None and running and _is_handed_out(store, running):
+            names = [store.name or ""]
+        elif store is not None:
             return store
         held = next((name for name in reversed(names) if name in holders), names[-1] if names else None)
         fallback = Keeper(syntax.whole_statement(), held)
@@ -48,6 +51,18 @@ def find_keeper(made: Stack, holders: Collection[str] = ()) -> Keeper | None:
         if not is_returned(syntax, names):
             break
     return fallback
+
+
+def _is_handed_out(store: Keeper, running: Stack) -> bool:
+    """Whether the container is a new one in each call of its function, which returns it."""
+    moves = (transfer(node) for node in own_nodes(store.syntax.scope or ast.Pass()) if isinstance(node, ast.Assign))
+    is_own = any(getattr(name, "id", "") == store.name for move in moves if move for name in _flat(move[0]))
+    is_running = any(syntax.scope is store.syntax.scope for syntax in frames_of(running))
+    return is_own and not is_running and is_returned(store.syntax, [store.name or ""])
+
+
+def _flat(targets: list[ast.expr]) -> list[ast.expr]:
+    return [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
 
 
 def find_store(near: Stack, holders: Collection[str]) -> Keeper | None:
@@ -76,16 +91,18 @@ def _last_part(name: str | None) -> str:
     return (name or "").rpartition(".")[2]
 
 
-def _stores(syntax: Syntax, names: Collection[str], depth: int = 0) -> Iterator[Keeper]:
+def _stores(syntax: Syntax, names: Collection[str], depth: int = 0, holders: Collection[str] = ()) -> Iterator[Keeper]:
     """The statements that put the node's value, or one of `names`, into an attribute or a container."""
     for node in own_nodes(syntax.scope or ast.Pass()):
         if not isinstance(node, ast.stmt) or node.lineno < (syntax.statement or node).lineno:
             continue
         move = transfer(node)
         if move is not None and _outlasts_function(node, move[0]):
-            passed = [name for value in move[1] for name in names if name in _passed_on(value)]
+            kept = next((name for name in target_names(move[0]) if "." in name), target_names(move[0])[0])
+            # A container that is known to hold it may have got it inside a record, as in `append(Item(x, y))`.
+            inside = graph_names if _last_part(kept) in holders and isinstance(node, ast.Expr) else _passed_on
+            passed = [name for value in move[1] for name in names if name in inside(value)]
             if passed or node is syntax.statement:
-                kept = next((name for name in target_names(move[0]) if "." in name), target_names(move[0])[0])
                 stored = passed[0] if passed and node is not syntax.statement else None
                 yield Keeper(syntax.at(node), kept, stored, is_store=True)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and depth == 0:
@@ -117,7 +134,7 @@ def _passed_on(value: ast.expr) -> set[str]:
 
 
 def _outlasts_function(statement: ast.stmt, targets: list[ast.expr]) -> bool:
-    parts = [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
+    parts = _flat(targets)
     return isinstance(statement, ast.Expr) or any(isinstance(part, ast.Attribute | ast.Subscript) for part in parts)
 
 

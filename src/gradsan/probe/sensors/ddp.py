@@ -26,7 +26,7 @@ class ReplicatedModels(Sensor):
     patches: Patches
     stacks: Stacks
     tensors: Tensors
-    _built: weakref.WeakKeyDictionary[Any, Stack] = field(default_factory=weakref.WeakKeyDictionary)
+    _built: weakref.WeakKeyDictionary[Any, Replicated] = field(default_factory=weakref.WeakKeyDictionary)
     _latest: weakref.ref[Any] | None = None
 
     def install(self) -> None:
@@ -35,7 +35,15 @@ class ReplicatedModels(Sensor):
 
     def _build(self, original: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
-        self._built[args[0]] = self.guard.run(self.stacks.here) or ()
+        self.guard.run(self._remember, args[0])
+
+    def _remember(self, model: Any) -> None:
+        """Its numbers for the parameters are fixed now. Freezing or thawing some later does not change them."""
+        self._built[model] = self._describe(model, self.stacks.here())
+
+    def _describe(self, model: Any, built: Stack) -> Replicated:
+        with private.without_overrides():
+            return Replicated(tuple(map(self.tensors.leaf_of, private.replicated_parameters(model))), built)
 
     def _enter(self, original: Any, args: Any, kwargs: Any) -> Any:
         self._latest = weakref.ref(args[0])
@@ -47,5 +55,4 @@ class ReplicatedModels(Sensor):
 
     def failing(self, error: BaseException, failure: Failure) -> None:
         if (model := self._latest and self._latest()) is not None:
-            leaves = tuple(map(self.tensors.leaf_of, private.replicated_parameters(model)))
-            failure.evidence.append(Replicated(leaves, self._built.get(model, ())))
+            failure.evidence.append(self._built.get(model) or self._describe(model, ()))

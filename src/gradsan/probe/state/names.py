@@ -135,7 +135,8 @@ class Names:
     def holders(self, tensor: Value | int, *, after_failure: bool) -> dict[str, bool]:
         """The variables and attributes that hold a value, or a tensor made by the node with this number.
 
-        Each name comes with whether it holds the tensor inside a tuple.
+        Each name comes with whether it holds the tensor in a flat tuple. One that holds it in any other container is
+        listed as `name[]` too.
         """
 
         def is_wanted(thing: Any) -> bool:
@@ -153,17 +154,17 @@ class Names:
         if not after_failure:
             spaces += map(vars, _instances(filter(self._is_users_class, _subclasses(object))))
         found: dict[str, bool] = {}
-        seen: set[int] = set()
-        pending = [
-            (name, thing, False, 0) for space in spaces for name, thing in list(space.items()) if name[:2] != "__"
-        ]
-        for name, thing, in_tuple, depth in pending:
+        # A container may go by several variables.
+        seen: set[tuple[int, str]] = set()
+        pending = [(name, thing, "", 0) for space in spaces for name, thing in list(space.items()) if name[:2] != "__"]
+        for name, thing, around, depth in pending:
             if is_wanted(thing):
-                found.setdefault(name, in_tuple)
-            elif id(thing) not in seen and depth < _DEEPEST_CONTAINER:
-                seen.add(id(thing))
-                is_tuple = isinstance(thing, tuple)
-                pending += [(key or name, part, is_tuple, depth + 1) for key, part in self._parts(thing)]
+                found.setdefault(name, around == "()")
+                found |= {f"{name}[]": False} if around not in {"", "()"} else {}
+            elif (id(thing), name) not in seen and depth < _DEEPEST_CONTAINER:
+                seen.add((id(thing), name))
+                inside = around + ("()" if type(thing) is tuple else "[]")
+                pending += [(key or name, part, "" if key else inside, depth + 1) for key, part in self._parts(thing)]
         return found
 
     def _is_users_class(self, kind: type) -> bool:

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from gradsan.findings.model import Finding
 from gradsan.history.evidence import Replicated
 from gradsan.history.failures import Failure
-from gradsan.history.tracing import ancestors, leaves_behind
+from gradsan.history.tracing import ancestors
 from gradsan.history.values import Leaf
 from gradsan.rules.base import Context, Rule
-from gradsan.rules.shared.cuts import REENTRANT, cuts_before, suggest_joining, tell_cut
+from gradsan.rules.raised.ddp_mismatch_unused import NAME, tell_unused
+from gradsan.rules.shared.cuts import REENTRANT, suggest_joining
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
 from gradsan.torchfacts.errors import ErrorKind
-
-NAME = "ddp-mismatch"
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
@@ -23,7 +22,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         index = failure.kinds.get(ErrorKind.DDP_PARAMETER_INDEX)
         twice = model.leaves[int(index[0]) : int(index[0]) + 1] if index else []
         return [_tell_twice(failure, twice, context)]
-    return _tell_unused(failure, model, context)
+    return tell_unused(failure, model, context)
 
 
 def _tell_twice(failure: Failure, twice: Sequence[Leaf], context: Context) -> Finding:
@@ -53,42 +52,6 @@ def _tell_twice(failure: Failure, twice: Sequence[Leaf], context: Context) -> Fi
     return story.help("use parameters only inside the wrapped forward pass, and call backward once for each").finding
 
 
-def _tell_unused(failure: Failure, model: Replicated, context: Context) -> list[Finding]:
-    history = context.history
-    passes = [backward for backward in history.backwards if backward.accumulates]
-    last = next((backward for backward in reversed(passes) if backward.outer is None), None)
-    listed = list(map(int, " ".join(failure.kinds.get(ErrorKind.DDP_UNUSED_INDICES, ())).split()))
-    reached = {leaf for backward in passes if last and last in (backward, backward.outer) for leaf in backward.reached}
-    if listed and max(listed) < len(model.leaves):
-        unused = [model.leaves[index] for index in listed]
-    else:
-        unused = [leaf for leaf in model.leaves if leaf not in reached]
-    if not unused:
-        return []
-    cuts = cuts_before(last.roots if last else (), history)
-    cut = next((cut for cut in cuts if set(leaves_behind(cut)) & set(unused)), None)
-    since = passes[-2].clock if len(passes) > 1 else 0
-    calls = (call for call in history.calls() if call.clock > since and call.tracked)
-    use = next((call for call in calls if any(source.leaf in unused for source in call.inputs)), None)
-    made_at = unused[0].made_at[:1] != model.stack[:1] and unused[0].made_at
-    cause = cut.stack if cut else use.stack if use else made_at or model.stack
-    message = f"DistributedDataParallel waits for a gradient that never comes, for {leaves_words(unused, context)}"
-    story = Story(NAME, message, cause, failure.step)
-    if not (cut or use):
-        story.then(cause, "this is built, and not used in that step")
-    story.then(model.stack, "this expects a gradient for every parameter in every step")
-    if cut is not None:
-        tell_cut(story, cut)
-        suggest_joining(story, cut)
-    elif use is not None:
-        story.then(use.stack, "this result has no part in the loss", use.step)
-    story.then(last.stack if last else (), "this backward does not reach them", last.step if last else None)
-    story.then(failure.stack, "the next forward pass raises", failure.step)
-    search = "if they are unused in some steps, let DDP look for that, at the cost of a graph walk a step"
-    story.help(search, "set-keyword", model.stack, name="find_unused_parameters", value="True")
-    return [story.help("if they are never used, freeze or remove them before wrapping the model").finding]
-
-
 RULE = Rule(
     NAME,
     "DistributedDataParallel gets no gradient for a parameter, or gets two",
@@ -97,6 +60,8 @@ RULE = Rule(
         the next forward pass raises "Expected to have finished reduction". If one comes twice, as when a layer
         runs in two reentrant checkpoints, backward raises "mark a variable ready only once". PyTorch gives the
         parameter's number; gradsan gives its name and line.
+
+        The parameters that count are those that required grad when the model was wrapped, so freeze layers first.
     """,
     example="""
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)

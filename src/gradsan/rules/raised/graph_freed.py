@@ -1,19 +1,29 @@
+import ast
+
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure, Node
-from gradsan.history.tracing import ancestors, breadth_first
-from gradsan.history.values import Backward, Value
+from gradsan.history.tracing import ancestors
+from gradsan.history.values import Backward, Leaf, Value
 from gradsan.rules.base import Context, RepairCheck, Rule
+from gradsan.rules.raised.graph_freed_ties import below, find_ties, freeing_pass
+from gradsan.rules.shared.callers import own_use
 from gradsan.rules.shared.carrying import Carried, find_carried, suggest_detaching, suggest_recomputing
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import leaves_words, quoted
+from gradsan.rules.shared.words import leaves_words
 from gradsan.sketch.nodes import FREED
+from gradsan.source.callees import calls_torch
 from gradsan.source.cells import running_cell
+from gradsan.source.flow import adds_to
+from gradsan.source.syntax import called_name, frames_of, innermost, short_text
 from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.operators import ADDING, SCALING, SUBTRACTING, name_set
 
 NAME = "graph-freed"
 _RAISES = "this backward reaches the freed graph, and raises"
 _MOST_TIES = 12
+# The calls that put a loss together from its terms.
+_WEIGHING = ADDING | SUBTRACTING | SCALING | name_set("sum mean neg stack squeeze to float clone")
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
@@ -23,61 +33,22 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     # The engine runs newer nodes first, so the failing pass cannot itself have freed the oldest.
     oldest = min(freed, key=lambda node: node.sequence)
     makers = context.history.makers(failure.backward)
-    first = _freeing_pass(failure.backward, oldest, makers.get(oldest.sequence), context)
+    first = freeing_pass(failure.backward, oldest, makers.get(oldest.sequence), context)
     if first is None:
         return []
     findings: dict[object, Finding] = {}
-    for tie, user in _ties(failure, oldest, first, makers, context)[:_MOST_TIES]:
-        sides = makers.get(tie.sequence), makers.get(user.sequence) if user else None
-        carried = find_carried(tie.sequence, *sides, failure.stack, context)
-        finding = _tell(failure, first, tie, carried, context)
-        stale = (node for node in _below(tie) if node.is_freed)
+    for tie in find_ties(failure, oldest, first, makers, context)[:_MOST_TIES]:
+        carried = find_carried(tie.node.sequence, tie.value, tie.user, failure.stack, context)
+        finding = _tell(failure, first, tie.node, carried, context)
+        stale = (node for node in below(tie.node) if node.is_freed)
         finding.graph = around_nodes(failure, {max(stale, key=lambda n: n.sequence, default=oldest): FREED}, context)
         findings.setdefault((finding.cause.file, finding.cause.line), finding)
     return list(findings.values())
 
 
-def _freeing_pass(failing: Backward, node: Node, maker: Value | None, context: Context) -> Backward | None:
-    passes = [b for b in context.history.backwards if b is not failing and b is not failing.outer and not b.retains]
-    passes = [backward for backward in passes if backward.sequence > node.sequence] or passes[-1:]
-    through = (b for b in passes if maker is not None and maker in ancestors(b.roots, across_cuts=False))
-    return next(through, passes[0] if passes else None)
-
-
-def _below(node: Node) -> list[Node]:
-    return breadth_first([node], lambda parent: parent.children)
-
-
-def _ties(
-    failure: Failure, oldest: Node, first: Backward, makers: dict[int, Value], context: Context
-) -> list[tuple[Node, Node | None]]:
-    """The nodes where the new graph meets the old one, each with the new node that uses it."""
-    graph = [node for node in failure.graph if node.leaf is None]
-    shared = set(ancestors(first.roots, across_cuts=False))
-    is_known = makers.get(oldest.sequence) in shared
-    old = {n for n in graph if n.sequence < first.sequence and (not is_known or makers.get(n.sequence) in shared)}
-    # What was computed from the old graph alone and then stored ties just as well, even if made after that pass.
-    derived, routine = set(old), {value.stack for value in shared}
-    for node in sorted(graph, key=lambda node: node.sequence):
-        if node.sequence >= first.sequence and derived.issuperset(node.children) and len(derived) < len(old) + 20:
-            derived.add(node)
-            maker = makers.get(node.sequence)
-            if maker is None or maker.stack not in routine:
-                carried = find_carried(node.sequence, maker, None, failure.stack, context)
-                if carried is not None and carried.keeper.is_store:
-                    old.update(part for part in _below(node) if part.leaf is None)
-    edges = {child: node for node in reversed(graph) if node not in old for child in node.children if child in old}
-    ties: list[tuple[Node, Node | None]] = []
-    for tie, user in list(edges.items())[:200]:
-        below = _below(tie)
-        if oldest in below or (is_known and any(node.is_freed for node in below)):
-            ties.append((tie, user))
-    return ties or [(graph[0], None)]
-
-
 def _tell(failure: Failure, first: Backward, tie: Node, carried: Carried | None, context: Context) -> Finding:
     assert failure.backward is not None
-    behind = [node.leaf for node in _below(tie) if node.leaf is not None]
+    behind = [node.leaf for node in below(tie) if node.leaf is not None]
     updates = [update for update in context.history.updates if update.clock > first.clock]
     updated = [leaf for leaf in behind if any(leaf in update.optimizer.leaves for update in updates)]
     is_next_round = first.stack == failure.stack and (first.accumulates or bool(updates))
@@ -87,11 +58,35 @@ def _tell(failure: Failure, first: Backward, tie: Node, carried: Carried | None,
     if (is_same_loss or is_two_passes) and _is_cell_run_again(failure, first):
         return _tell_cell_run_again(failure, first)
     if is_same_loss and (is_two_passes or not updated):
-        return _tell_same_loss(failure, first, bool(updated))
+        return _tell_same_loss(failure, first, bool(updated), context)
     if is_two_passes or carried is None:
-        return _tell_two_passes(failure, first, carried, bool(updates), bool(updated))
-    name = quoted(carried.keeper.name)
-    story = Story(NAME, f"{name} keeps a graph that an earlier backward has freed", carried.keeper.syntax, failure.step)
+        is_cleared = first.accumulates and any(f.grad_clock >= first.clock and not f.contributions for f in behind)
+        story = _tell_two_passes(failure, first, carried)
+        _suggest_for_two_passes(story, failure.backward, first, carried, bool(updates) or is_cleared)
+        if not updated:
+            _suggest_retaining(story, first, behind if updates else [], context)
+        return story.finding
+    story = _tell_carried(failure, first, carried)
+    if updated:
+        story.note(
+            f"`retain_graph=True` is no cure: {leaves_words(updated, context)} changed since that graph was built"
+        )
+    if _is_running_loss(carried, failure.backward):
+        _suggest_resetting(story, carried, failure.backward)
+        return story.finding
+    if carried.starved and not carried.is_recurrent and first.stack != failure.stack:
+        message = f"if the second loss is not meant to train {leaves_words(carried.starved, context)}, detach it there"
+        _suggest_detaching_use(story, message, carried, failure.backward, first)
+    if carried.is_recurrent or carried.is_data:
+        suggest_detaching(story, carried, failure.stack)
+    if not carried.is_recurrent:
+        suggest_recomputing(story, carried)
+    return story.finding
+
+
+def _tell_carried(failure: Failure, first: Backward, carried: Carried) -> Story:
+    name = carried.words
+    story = Story(NAME, f"{name} keeps a graph that an earlier backward has freed", carried.cause, failure.step)
     is_kept_first = carried.value is not None and carried.value.clock < first.clock
     if is_kept_first:
         carried.tell(story)
@@ -99,18 +94,31 @@ def _tell(failure: Failure, first: Backward, tie: Node, carried: Carried | None,
     if not is_kept_first:
         carried.tell(story)
     story.then(carried.used, f"{name} ties the new loss to the old graph", failure.step)
-    story.then(failure.stack, _RAISES, failure.step)
-    if updated:
-        names = leaves_words(updated, context)
-        story.note(f"`retain_graph=True` is no cure: {names} changed since that graph was built")
-    if carried.value in first.roots:
-        message = f"{name} is the loss of the step before: start it from 0 in each step"
-        return story.help(message, "reset-after", failure.stack, name=carried.keeper.name).finding
-    if carried.is_recurrent or carried.is_data:
-        suggest_detaching(story, carried, failure.stack)
-    if not carried.is_recurrent:
-        suggest_recomputing(story, carried)
-    return story.finding
+    return story.then(failure.stack, _RAISES, failure.step)
+
+
+def _is_running_loss(carried: Carried, failing: Backward) -> bool:
+    """Whether it is a sum of loss terms, which should start again. State and statistics are meant to go on."""
+    if carried.value is None or not adds_to(carried.keeper.syntax.statement, carried.keeper.name):
+        return False
+    dependent = {carried.value}
+    for call in sorted(ancestors(failing.roots, across_cuts=False), key=lambda call: call.clock):
+        if not dependent.isdisjoint(call.inputs):
+            dependent.add(call)
+    return len(dependent) > 1 and all(call.op.name in _WEIGHING for call in dependent - {carried.value})
+
+
+def _suggest_resetting(story: Story, carried: Carried, failing: Backward) -> None:
+    keeper = carried.keeper
+    statement = keeper.syntax.statement
+    assert isinstance(statement, ast.Assign | ast.AugAssign)
+    target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+    message = f"`{ast.unparse(target)}` still holds the loss of the step before: start it from 0 in each step"
+    caller = next((syntax for syntax in frames_of(failing.stack) if syntax.scope is keeper.syntax.scope), None)
+    if caller is None or not isinstance(target, ast.Name):
+        story.help(message)
+    else:
+        story.help(message, "reset-after", caller, name=target.id)
 
 
 def _is_cell_run_again(failure: Failure, first: Backward) -> bool:
@@ -126,42 +134,62 @@ def _tell_cell_run_again(failure: Failure, first: Backward) -> Finding:
     return story.help("run the cell with the forward pass again first, or put both in one cell").finding
 
 
-def _tell_same_loss(failure: Failure, first: Backward, is_stale: bool) -> Finding:
+def _tell_same_loss(failure: Failure, first: Backward, is_stale: bool, context: Context) -> Finding:
     story = Story(NAME, "backward runs twice on the same loss", first.stack, first.step)
     story.then(first.stack, "this backward frees the graph", first.step)
     story.then(failure.stack, "this backward needs it again, and raises", failure.step)
     story.help("run the forward pass again before each backward")
     if not is_stale:
-        _suggest_retaining(story, first)
+        _suggest_retaining(story, first, [], context)
     return story.finding
 
 
-def _suggest_retaining(story: Story, first: Backward) -> None:
+def _suggest_retaining(story: Story, first: Backward, behind: list[Leaf], context: Context) -> None:
     message = "keep the graph for the second pass; nothing in it changes in between"
-    story.help(message, "set-keyword", first.stack, name="retain_graph", value="True")
+    if trained_twice := [leaf for leaf in behind if leaf.optimizers and first in leaf.contributions]:
+        message = f"if both losses are meant to train {leaves_words(trained_twice, context)}, keep the graph"
+    call = innermost(first.stack)
+    # The libraries that wrap `backward` under these names pass its keywords on.
+    if called_name(call.node) in {"backward", "manual_backward"} or calls_torch(call, "grad"):
+        story.help(message, "set-keyword", call, name="retain_graph", value="True")
 
 
-def _tell_two_passes(
-    failure: Failure, first: Backward, carried: Carried | None, stepped: bool, is_stale: bool
-) -> Finding:
-    through = f" behind {quoted(carried.keeper.name)}" if carried and carried.keeper.name else ""
+def _tell_two_passes(failure: Failure, first: Backward, carried: Carried | None) -> Story:
+    through = f" behind `{carried.keeper.name}`" if carried and carried.keeper.name else ""
     story = Story(NAME, f"this backward frees the graph{through}, which a second one needs", first.stack, first.step)
     if carried is not None:
         story.then(carried.keeper.syntax, "both passes go through this", carried.value.step if carried.value else None)
     story.then(first.stack, "this backward frees the graph", first.step)
-    story.then(failure.stack, "this backward needs it again, and raises", failure.step)
-    if stepped and carried is not None and carried.value is not None:
-        # The step in between was for other parameters, as in a GAN: the first loss should stop at the shared tensor.
-        for user in ancestors(first.roots, across_cuts=False):
-            if carried.value in user.inputs:
-                message = "if the first loss is not meant to train what lies behind it, detach it there"
-                story.help(message, "detach-operand", user.stack, text=carried.keeper.name, index="0")
-                break
+    return story.then(failure.stack, "this backward needs it again, and raises", failure.step)
+
+
+def _suggest_for_two_passes(
+    story: Story, failing: Backward, first: Backward, carried: Carried | None, is_apart: bool
+) -> None:
+    if is_apart and carried is not None:
+        # The two losses train different parameters, as in a GAN: the first should stop at the shared tensor.
+        message = f"if the first loss is not meant to train what lies behind {carried.words}, detach it there"
+        _suggest_detaching_use(story, message, carried, first, failing)
     elif first.accumulates:
         story.help("add the losses up and call backward once, which is also faster")
-    if not is_stale:
-        _suggest_retaining(story, first)
-    return story.finding
+
+
+def _suggest_detaching_use(story: Story, message: str, carried: Carried, cut: Backward, spared: Backward) -> None:
+    """Detach where one loss alone takes the tensor, never inside a module that both go through."""
+
+    def uses(backward: Backward) -> list[Value]:
+        return [call for call in ancestors(backward.roots, across_cuts=False) if carried.value in call.inputs]
+
+    names = {carried.keeper.name or "", *carried.holders}
+    bare = {name for name in names if not (carried.is_container(name) or carried.holders.get(name.rpartition(".")[2]))}
+    found = own_use(uses(cut), uses(spared), bare)
+    if found is None:
+        story.rival(message)
+    elif any(short_text(each) == found[1] for each in ast.iter_child_nodes(found[0].node or ast.Pass())):
+        story.help(message, "detach-operand", found[0], text=found[1])
+    else:
+        # It is inside a literal, as in `torch.cat((a, b))`, or is the owner of a method.
+        story.help(message, "detach", found[0], name=found[1])
 
 
 RULE = Rule(
@@ -174,6 +202,7 @@ RULE = Rule(
         | The tie | The cure |
         | --- | --- |
         | State carried from step to step | Detach it |
+        | A sum of losses that goes on growing | Start it from 0 in each step |
         | A value computed once from parameters that are being trained | Compute it in each step |
         | Two losses on one forward pass | One backward on their sum, or `retain_graph=True` on the first |
 

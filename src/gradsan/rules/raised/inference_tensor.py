@@ -3,7 +3,7 @@ from gradsan.history.failures import Failure
 from gradsan.history.tracing import unaliased
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import quoted, value_name
+from gradsan.rules.shared.words import value_words
 from gradsan.source.flow import grad_switch_around
 from gradsan.source.syntax import innermost
 from gradsan.torchfacts.errors import ErrorKind
@@ -21,7 +21,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     use = next((words for kind, words in _USES.items() if kind in failure.kinds), "written")
     cause = innermost(value.stack)
     cause = cause.inferred() if value.op is UNSEEN else cause
-    name = quoted(value_name(value, context))
+    name = value_words(value, context)
     story = Story(NAME, f"{name} is made in inference mode, and later {use} outside it", cause, value.step)
     switch = grad_switch_around(value.stack, {"inference_mode"})
     if switch is not None:

@@ -3,9 +3,10 @@ import ast
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.rules.base import Context, Rule
+from gradsan.rules.shared.callers import site_for_no_grad
 from gradsan.rules.shared.cuts import GRAD_SWITCHES
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import quoted
+from gradsan.rules.shared.words import written_words
 from gradsan.rules.shared.writing import Writing, refused_write
 from gradsan.source.flow import names_in
 from gradsan.source.syntax import called_name, innermost
@@ -23,7 +24,9 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     leaf = next((value.leaf for value in reversed(write.aliases) if value.leaf is not None), None)
     is_view = ErrorKind.VIEW_OF_LEAF_WRITTEN in failure.kinds and not (write.aliases and write.aliases[0].leaf)
     what = "a view of a leaf" if is_view else "a leaf"
-    message = f"{quoted(writing.name, 'this')} is {what} that requires grad, and is written in place"
+    message = (
+        f"{written_words(writing.name, write, context, 'this')} is {what} that requires grad, and is written in place"
+    )
     story = Story(NAME, message, writing.cause, failure.step)
     writing.tell_option(story)
     if leaf is not None:
@@ -34,9 +37,9 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     takes_graph = any(operand.value.tracked and operand.storage != write.storage for operand in failure.operands)
     is_trained = leaf is not None and (leaf.is_parameter or bool(leaf.optimizers))
     is_forward = write.module is not None or (takes_graph and (not is_trained or _is_used_on(writing)))
-    if not is_forward:
+    if not is_forward and (site := site_for_no_grad(write, context.history)):
         advice = "an initialisation or an update is no part of the graph: do it with grad off"
-        story.help(advice, "no-grad", writing.syntax)
+        story.help(advice, "no-grad", site)
     made_at = innermost(leaf.made_at if leaf else ())
     if is_forward and not is_trained and made_at.keyword("requires_grad"):
         advice = "an accumulator gets its graph from what is added to it"

@@ -7,7 +7,7 @@ from gradsan.rules.raised import checkpoint_mismatch
 from gradsan.rules.shared.cuts import REENTRANT, cut_words, cuts_before, suggest_joining, switch_of, tell_cut
 from gradsan.rules.shared.graphs import around_cut
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import leaves_words, op_words, quoted, value_name
+from gradsan.rules.shared.words import leaves_words, op_words, value_words
 from gradsan.source.syntax import innermost
 from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.operators import COMPARISONS, UNSEEN
@@ -53,7 +53,7 @@ def _tell_cut(failure: Failure, cut: Value, leaves: list[Leaf], context: Context
     _raises(story, failure)
     if leaves:
         story.note(f"behind the cut: {leaves_words(leaves, context)}")
-    suggest_joining(story.note(_NO_CURE), cut)
+    suggest_joining(story.note(_NO_CURE), cut, context.history)
     return story.finding
 
 
@@ -83,7 +83,7 @@ def _tell_constant(failure: Failure, root: Value, context: Context) -> Finding:
 
 
 def _tell_input(failure: Failure, value: Value, context: Context) -> Finding:
-    name = quoted(value_name(value, context), "an input")
+    name = value_words(value, context, "an input")
     cause = (value.leaf and value.leaf.frozen_at) or value.stack
     story = Story(NAME, f"{name} is differentiated by, but does not require grad", cause, failure.step)
     story.then(cause, "this leaves it without `requires_grad`", value.step)

@@ -1,11 +1,15 @@
+import ast
+
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.history.tracing import ancestors
+from gradsan.history.values import Value
 from gradsan.rules.base import Context, Rule
+from gradsan.rules.shared.callers import own_site
 from gradsan.rules.shared.carrying import find_carried, suggest_detaching
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import op_words, quoted, value_name
-from gradsan.source.syntax import innermost
+from gradsan.source.syntax import Syntax, innermost, short_text
 from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.operators import UNSEEN
 
@@ -24,11 +28,12 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     kind = next(kind for kind in _REFUSALS if kind in failure.kinds)
     consequence, raising = _REFUSALS[kind]
     findings: dict[object, Finding] = {}
-    for value in (operand.value for operand in failure.operands if operand.kind in {"non-leaf", "invalid view"}):
+    refused = [operand.value for operand in failure.operands if operand.kind in {"non-leaf", "invalid view"}]
+    for value in refused:
         carried = find_carried(None, value, None, failure.stack, context) if kind is ErrorKind.NON_LEAF_COPIED else None
         carried = carried if carried and carried.keeper.is_store and value.op is not UNSEEN else None
         cause = carried.keeper.syntax if carried else innermost(value.stack)
-        name = quoted(carried.keeper.name if carried else value_name(value, context))
+        name = carried.words if carried else _words(value, failure, context)
         message = f"{name} is the result of an operation, not a leaf, so it {consequence}"
         story = Story(NAME, message, cause, failure.step)
         if carried:
@@ -39,15 +44,32 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
             if leaf is not None and innermost(leaf.made_at).place.line != cause.place.line:
                 story.then(leaf.made_at, "this is the leaf, where the gradient ends up")
             story.then(cause, f"{op_words(value.op.name)} makes a new tensor from it, with a graph", value.step)
-            if kind in {ErrorKind.NON_LEAF_OPTIMIZED, ErrorKind.NON_LEAF_GRAD_READ}:
-                story.help("make the leaf last", "make-leaf", cause)
-            else:
-                story.help("drop its graph", "detach", cause)
+            wants_leaf = kind in {ErrorKind.NON_LEAF_OPTIMIZED, ErrorKind.NON_LEAF_GRAD_READ}
+            _suggest_cutting(story, value, wants_leaf, own_site(value, failure.stack, context.history, refused))
             if kind is ErrorKind.NON_LEAF_GRAD_READ:
                 story.help("to look at an intermediate gradient, call `retain_grad()` on it before backward")
         story.then(failure.stack, raising, failure.step)
         findings.setdefault(cause.place, story.finding)
     return list(findings.values())
+
+
+def _words(value: Value, failure: Failure, context: Context) -> str:
+    name, read = value_name(value, context), innermost(failure.stack).node
+    if name is None and isinstance(read, ast.Attribute):
+        name = short_text(read.value)
+    return quoted(name, "this tensor")
+
+
+def _suggest_cutting(story: Story, value: Value, wants_leaf: bool, site: Syntax | None) -> None:
+    """`site` gives this tensor alone, so that other callers of a helper keep their graphs."""
+    if wants_leaf and any(each.leaf and each.leaf.optimizers for each in ancestors(value.inputs, across_cuts=False)):
+        story.help("a new leaf here would cut off the parameters behind it; if that is meant, `.detach()` a copy")
+    elif site is None:
+        story.help("call `.detach().requires_grad_()` on it" if wants_leaf else "call `.detach()` on it first")
+    elif wants_leaf:
+        story.help("make the leaf last", "make-leaf", site)
+    else:
+        story.help("drop its graph", "detach", site)
 
 
 RULE = Rule(

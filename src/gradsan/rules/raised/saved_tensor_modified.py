@@ -1,4 +1,5 @@
 import ast
+from collections.abc import Sequence
 
 from gradsan.common.units import size_words
 from gradsan.findings.model import Finding
@@ -9,7 +10,7 @@ from gradsan.history.values import Stack, Value
 from gradsan.rules.base import Context, RepairCheck, Rule
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import KEEP_VALUES, Story
-from gradsan.rules.shared.words import leaf_words, node_words, op_words, quoted
+from gradsan.rules.shared.words import leaf_words, node_words, op_words, value_words, written_words
 from gradsan.rules.shared.writing import Writing
 from gradsan.sketch.nodes import overwritten
 from gradsan.source.flow import split_at_common_function
@@ -19,6 +20,7 @@ from gradsan.torchfacts.operators import DETACHING
 
 NAME = "saved-tensor-modified"
 _NEEDED = "backward needs the old values here, and raises"
+_MOST_SAVERS_SHOWN = 2
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
@@ -28,20 +30,25 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         if write.bumped_version:
             writes.setdefault(write.storage, []).append(write)
     victims = [(saved.node, saved) for saved in failure.all(Overwritten) if saved.node]
-    findings: dict[object, Finding] = {}
+    by_write: dict[object, list[tuple[Node, Overwritten, Write | Update]]] = {}
     unseen = []
     for node, saved in sorted(victims, key=lambda victim: victim[0].sequence):
         culprit = _culprit(node, saved, writes.get(saved.storage, []), context)
         if culprit is None:
             unseen.append((node, saved))
-        elif (key := getattr(culprit, "module_built", ())[:1] or culprit.stack[:1]) not in findings:
-            findings[key] = _tell(failure, node, saved, makers.get(node.sequence), culprit, context)
-            findings[key].graph = around_nodes(failure, {node: overwritten(saved.name)}, context)
+        else:
+            key = getattr(culprit, "module_built", ())[:1] or culprit.stack[:1]
+            by_write.setdefault(key, []).append((node, saved, culprit))
+    findings = []
+    for (node, saved, culprit), *rest in by_write.values():
+        others = [makers.get(other.sequence) for other, _, _ in rest]
+        findings.append(_tell(failure, node, saved, makers.get(node.sequence), culprit, context, others))
+        findings[-1].graph = around_nodes(failure, {node: overwritten(saved.name)}, context)
     if findings:
-        return list(findings.values())
+        return findings
     if unseen:
         node, saved = unseen[0]
-        finding = _tell_unseen(failure, node, saved, makers.get(node.sequence))
+        finding = _tell_unseen(failure, node, saved, makers.get(node.sequence), context)
         finding.graph = around_nodes(failure, {node: overwritten(saved.name)}, context)
         return [finding]
     return _from_message(failure, makers, context)
@@ -85,15 +92,15 @@ def _from_message(failure: Failure, makers: dict[int, Value], context: Context) 
     for write in reversed(candidates):
         if write.sequence > oldest:
             writing = Writing.of(write, context)
-            story = Story(NAME, _headline(writing.name), writing.cause.inferred(), write.step)
+            story = Story(NAME, _headline(writing, context), writing.cause.inferred(), write.step)
             story.then(writing.cause.inferred(), "this is the latest write that fits PyTorch's message", write.step)
             writing.suggest_new_tensor(story.then(failure.stack, _NEEDED, failure.step))
             return [story.finding]
     return []
 
 
-def _headline(name: str | None) -> str:
-    return f"{quoted(name)} is overwritten before backward reads it"
+def _headline(writing: Writing, context: Context) -> str:
+    return f"{written_words(writing.name, writing.write, context)} is overwritten before backward reads it"
 
 
 def saving_words(node_name: str, saved_name: str, description: str, maker: Value | None) -> str:
@@ -104,7 +111,13 @@ def saving_words(node_name: str, saved_name: str, description: str, maker: Value
 
 
 def _tell(
-    failure: Failure, node: Node, saved: Overwritten, maker: Value | None, culprit: Write | Update, context: Context
+    failure: Failure,
+    node: Node,
+    saved: Overwritten,
+    maker: Value | None,
+    culprit: Write | Update,
+    context: Context,
+    others: Sequence[Value | None] = (),
 ) -> Finding:
     saving = saving_words(node.name, saved.name, saved.description, maker)
     if isinstance(culprit, Update):
@@ -117,26 +130,47 @@ def _tell(
         suggest_reordering(story, culprit, failure.stack, context)
         return story.finding
     writing = Writing.of(culprit, context)
-    story = Story(NAME, _headline(writing.name), writing.cause, culprit.step)
+    story = Story(NAME, _headline(writing, context), writing.cause, culprit.step)
     writing.tell_option(story)
     story.then(maker.stack if maker else (), saving, maker.step if maker else None)
     if maker is None:
         story.note(saving)
+    tell_other_savers(story, maker, others)
     writing.tell(story, "this overwrites it", context)
     story.then(failure.stack, _NEEDED, failure.step)
-    suggest_keeping(story, writing, maker, saved, failure.stack, context)
+    suggest_keeping(story, writing, maker, saved, failure.stack, context, others)
     return story.finding
 
 
+def _elsewhere(maker: Value | None, others: Sequence[Value | None]) -> list[Value | None]:
+    """Of the calls that saved what one line overwrites, one for each other place than that of `maker`."""
+    places = {other.stack[:1] if other else None: other for other in others}
+    return [other for place, other in places.items() if maker is None or place != maker.stack[:1]]
+
+
+def tell_other_savers(story: Story, maker: Value | None, others: Sequence[Value | None]) -> None:
+    for other in list(filter(None, _elsewhere(maker, others)))[:_MOST_SAVERS_SHOWN]:
+        story.then(other.stack, f"{op_words(other.op.name)} saves it too", other.step)
+
+
 def suggest_keeping(
-    story: Story, writing: Writing, maker: Value | None, saved: Overwritten, backward: Stack, context: Context
+    story: Story,
+    writing: Writing,
+    maker: Value | None,
+    saved: Overwritten,
+    backward: Stack,
+    context: Context,
+    others: Sequence[Value | None] = (),
 ) -> None:
+    """`others` are the further calls that saved it. A copy for `maker` alone would not help them."""
     cost = f" ({size_words(saved.size)} more)" if saved.size else ""
     is_parameter = any(alias.leaf is not None for alias in writing.write.aliases)
     if not is_parameter and _bypasses_graph(writing.write, context):
         story.rival("if the write belongs to the model, do it out of place, so that the gradient counts it too")
     if not is_parameter:
         writing.suggest_new_tensor(story, cost)
+    if _elsewhere(maker, others):
+        maker = None
     if maker is not None and saved.name.startswith("result"):
         # A call such as `model(x)` goes on after the operation that saved.
         if not any(call.stack == maker.stack and maker in call.inputs for call in context.history.calls()):
@@ -188,9 +222,11 @@ def suggest_reordering(story: Story, update: Update | Write, backward: Stack, co
         story.help(moved, "move-after", step_frames[-1], backward_frames[-1])
 
 
-def _tell_unseen(failure: Failure, node: Node, saved: Overwritten, maker: Value | None) -> Finding:
+def _tell_unseen(failure: Failure, node: Node, saved: Overwritten, maker: Value | None, context: Context) -> Finding:
     cause = innermost(maker.stack if maker else failure.stack).inferred()
-    message = "a tensor is overwritten before backward reads it, by a write that was not seen"
+    message = (
+        f"{value_words(saved.value, context)} is overwritten before backward reads it, by a write that was not seen"
+    )
     story = Story(NAME, message, cause, failure.step)
     saving = saving_words(node.name, saved.name, saved.description, maker)
     if maker is None:

@@ -5,7 +5,9 @@ from gradsan.history.values import Value
 from gradsan.rules.base import Context, Rule
 from gradsan.rules.shared.cuts import cut_words, cuts_before, suggest_joining, switch_of, tell_cut
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import op_words, quoted, value_name
+from gradsan.rules.shared.words import op_words, value_words
+from gradsan.source.callees import calls_torch
+from gradsan.source.syntax import innermost
 from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.operators import UNSEEN
 
@@ -26,14 +28,14 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
 
 def _tell(failure: Failure, value: Value, context: Context) -> Finding:
     assert failure.backward is not None
-    roots, name = failure.backward.roots, quoted(value_name(value, context), "an input")
+    roots, name = failure.backward.roots, value_words(value, context, "an input")
     for cut in cuts_before(roots, context.history):
         if value in ancestors([cut]):
             switch = switch_of(cut)
             message = f"{name} does not reach the output, because {cut_words(cut)}"
             story = Story(NAME, message, switch[0] if switch else cut.stack, failure.step)
             tell_cut(story, cut)
-            suggest_joining(story.then(failure.stack, _RAISES, failure.step), cut)
+            suggest_joining(story.then(failure.stack, _RAISES, failure.step), cut, context.history)
             return story.finding
     used = list(ancestors(roots))
     in_use = set(used)
@@ -44,6 +46,8 @@ def _tell(failure: Failure, value: Value, context: Context) -> Finding:
         story.then(cause, "this is made, but the output is not computed from it")
         story.then(failure.stack, _RAISES, failure.step)
         message = "if that is intended, accept None as its gradient"
+        if not calls_torch(innermost(failure.stack), "grad"):
+            return story.help("leave it out of what this call differentiates by, or use it in the output").finding
         return story.help(message, "set-keyword", failure.stack, name="allow_unused", value="True").finding
     user = min((call for call in used if original in call.inputs), key=lambda call: call.clock, default=None)
     # If others made by the same line are used, the stand-ins are meant, and the use of the original is the slip.

@@ -2,8 +2,9 @@ from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.history.values import Value
 from gradsan.rules.base import Context, Rule
+from gradsan.rules.shared.callers import site_for_no_grad
 from gradsan.rules.shared.story import KEEP_VALUES, Story
-from gradsan.rules.shared.words import op_words, quoted
+from gradsan.rules.shared.words import op_words, written_words
 from gradsan.rules.shared.writing import Writing, refused_write
 from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.nodes import MODULE_HOOK
@@ -34,7 +35,7 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         return []
     writing = Writing.of(write, context)
     kind = _kind_of_view(failure, view)
-    name = quoted(writing.name, "this")
+    name = written_words(writing.name, write, context, "this")
     message = f"writing to {name} invalidates {kind}" if is_late else f"{name} is {kind}, and is written in place"
     story = Story(NAME, message, writing.cause, write.step)
     writing.tell_option(story)
@@ -46,8 +47,12 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     writing.tell(story, label, context)
     if is_late:
         story.then(failure.stack, "this uses the view, and raises", failure.step)
-    if ErrorKind.VIEW_FROM_NO_GRAD in failure.kinds and not is_late:
-        story.help("if the write is no part of the graph, do it with grad off too", "no-grad", writing.syntax)
+    if (
+        ErrorKind.VIEW_FROM_NO_GRAD in failure.kinds
+        and not is_late
+        and (site := site_for_no_grad(write, context.history))
+    ):
+        story.help("if the write is no part of the graph, do it with grad off too", "no-grad", site)
     writing.suggest_new_tensor(story)
     if view is not None and view.op is not UNSEEN and not is_told:
         story.help("make a copy instead of a view", "clone-result", view.stack, goal=KEEP_VALUES)

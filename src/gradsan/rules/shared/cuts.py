@@ -7,17 +7,32 @@ from itertools import takewhile
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors, nearest_cuts
 from gradsan.history.values import Value
+from gradsan.rules.shared.callers import function_name, other_callers
 from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import op_words
-from gradsan.source.flow import flows, grad_switch_around
+from gradsan.rules.shared.words import line_words, op_words
+from gradsan.source.callees import calls_torch
+from gradsan.source.flow import flows, grad_switch_around, switch_around
 from gradsan.source.syntax import Syntax, called_name, innermost
 from gradsan.torchfacts.nodes import CHECKPOINT
-from gradsan.torchfacts.operators import COMPARISONS, DETACHING, UNSEEN, Role
+from gradsan.torchfacts.operators import COMPARISONS, DETACHING, UNSEEN, Role, name_set
 
 GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
 REENTRANT = f"{CHECKPOINT}.apply"
 COPYING = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"})
 _MOST_SINKS = 400
+_CONSTRUCTORS = name_set("tensor Tensor as_tensor FloatTensor DoubleTensor")
+# What a cut is called in the user's source. Under any other name, a library makes it.
+_WRITTEN_CUTS = COPYING | DETACHING | _CONSTRUCTORS | name_set("item tolist float int")
+_CHOOSING = name_set("argmax argmin argsort max min topk sort mode median kthvalue")
+_DRAWING = name_set("multinomial bernoulli poisson binomial geometric_")
+_CASTS = name_set("long int short byte char bool to type type_as")
+_DISCRETE = "a discrete sample has no derivative: use `F.gumbel_softmax`, or weigh its `log_prob` by the loss"
+_ANY_COLLECTIVE = "use the collectives of `torch.distributed.nn.functional`, which pass gradients between ranks"
+_GATHERING = "gather with `torch.distributed.nn.functional.all_gather`, which sends gradients back to each rank"
+_COLLECTIVE_ADVICE = {
+    "all_gather": f"{_GATHERING}; or put this rank's own tensor back into its slot of the list",
+    "all_gather_into_tensor": _GATHERING,
+}
 
 
 def escapes_into(values: Sequence[Value], history: History, *, anywhere: bool = False) -> list[Value]:
@@ -84,6 +99,8 @@ def cut_words(cut: Value) -> str:
         return "a reentrant checkpoint builds no graph when none of its inputs requires grad"
     if name == "autograd.grad":
         return "without `create_graph=True` these gradients are constants"
+    if name.startswith("dist."):
+        return f"{op_words(name)} passes values without their graph"
     if _is_deep_copy(cut):
         return "a deep copy has no graph to its original"
     if name in DETACHING:
@@ -111,28 +128,78 @@ def tell_cut(story: Story, cut: Value) -> None:
         story.then(cut.stack, cut_words(cut), cut.step)
 
 
-def suggest_joining(story: Story, cut: Value) -> None:
-    name, switch = cut.op.name, switch_of(cut)
+def suggest_joining(story: Story, cut: Value, history: History | None = None) -> None:
+    """Say how to undo a cut. Without the `history`, only the source shows who else relies on it."""
+    name, switch, syntax = cut.op.name, switch_of(cut), innermost(cut.stack)
     if name == REENTRANT:
-        story.help("use the non-reentrant form", "set-keyword", cut.stack, name="use_reentrant", value="False")
+        _suggest_non_reentrant(story, syntax)
     elif name == "autograd.grad":
-        story.help("differentiate through the gradients", "set-keyword", cut.stack, name="create_graph", value="True")
+        if calls_torch(syntax, "grad", "jacobian", "hessian", "vjp", "jvp", "vhp", "hvp"):
+            story.help("differentiate through the gradients", "set-keyword", syntax, name="create_graph", value="True")
+        else:
+            story.help("this call takes gradients inside; they need `create_graph=True` in `torch.autograd.grad`")
+    elif name.startswith("dist."):
+        story.help(_COLLECTIVE_ADVICE.get(name.removeprefix("dist."), _ANY_COLLECTIVE))
     elif switch is not None:
-        story.help("leave grad on for what the loss is computed from", "remove-statement", switch[0])
+        if not _is_relied_on(story, cut, switch[1], history):
+            story.help("leave grad on for what the loss is computed from", "remove-statement", switch[0])
     elif _is_deep_copy(cut):
         story.help("to differentiate through a copy of a model, use `torch.func.functional_call` with cloned weights")
     elif is_sample(cut):
-        story.help("draw a differentiable sample", "replace-name", cut.stack, old="sample", new="rsample")
+        if history is not None and any(c.op.name in _DRAWING and c.stack == cut.stack for c in history.calls()):
+            story.help(_DISCRETE)
+        elif not _is_relied_on(story, cut, syntax, history):
+            story.help("draw a differentiable sample", "replace-name", cut.stack, old="sample", new="rsample")
     elif name in COPYING or name in DETACHING or cut.op.role is Role.ESCAPE:
-        if _goes_through_numpy(cut):
-            story.help(
-                "compute this with PyTorch's operations, or wrap it in a `torch.autograd.Function` with a backward"
-            )
-            return
-        if name not in DETACHING:
+        _suggest_keeping_graph(story, cut, syntax, history)
+    elif cut.grad_off is not None:
+        story.help("this call switches grad off inside: compute the loss from one that leaves it on")
+    else:
+        story.help(_stand_in_advice(cut))
+
+
+def _suggest_non_reentrant(story: Story, syntax: Syntax) -> None:
+    if calls_torch(syntax, "checkpoint", "checkpoint_sequential"):
+        story.help("use the non-reentrant form", "set-keyword", syntax, name="use_reentrant", value="False")
+    else:
+        story.help("the checkpoint is made inside this call: ask for the non-reentrant form where it is switched on")
+
+
+def _suggest_keeping_graph(story: Story, cut: Value, syntax: Syntax, history: History | None) -> None:
+    if _goes_through_numpy(cut):
+        story.help("compute this with PyTorch's operations, or wrap it in a `torch.autograd.Function` with a backward")
+    elif isinstance(syntax.node, ast.Call) and called_name(syntax.node) not in _WRITTEN_CUTS | {cut.op.name}:
+        story.help("the graph is dropped inside this call: compute the loss from one that keeps it")
+    elif not _is_relied_on(story, cut, syntax, history):
+        if called_name(syntax.node) in _CONSTRUCTORS:
             story.help("join the tensors with `torch.stack`, which keeps their graphs", "stack", cut.stack)
         story.help("keep the graph: pass on the tensor itself", "remove-cut", cut.stack)
-    else:
-        story.help(
-            "use a smooth stand-in (softmax for argmax, sigmoid for a threshold), or a straight-through estimator"
-        )
+
+
+def _is_relied_on(story: Story, cut: Value, inside: Syntax, history: History | None) -> bool:
+    """Whether the function that cuts has another caller that may need the cut. If so, advise in words."""
+    backward = history.backwards[-1].stack if history is not None and history.backwards else ()
+    callers = other_callers(inside, cut.stack, backward, history.calls() if history is not None else ())
+    for caller, recorded in callers.items():
+        outer = [entry for call in recorded[:1] for entry in call.stack if entry not in cut.stack]
+        is_off_anyway = switch_around(caller, GRAD_SWITCHES) or grad_switch_around(tuple(outer), GRAD_SWITCHES)
+        if not is_off_anyway and (not recorded or any(call.is_cut for call in recorded)):
+            also = f"`{function_name(inside)}` is also reached from {line_words(caller, inside)}"
+            story.help(f"keep the graph for the loss's call alone: {also}, which may need the cut")
+            return True
+    return False
+
+
+def _stand_in_advice(cut: Value) -> str:
+    name = cut.op.name
+    if name in _CHOOSING:
+        return "use a smooth stand-in, such as a softmax over the choices, or a straight-through estimator"
+    if name in COMPARISONS:
+        return "use a smooth stand-in, such as a sigmoid for a threshold, or a straight-through estimator"
+    if name in _DRAWING:
+        return _DISCRETE
+    if cut.op.flat:
+        return "use a smooth stand-in, or a straight-through estimator: `x + (y - x).detach()`"
+    if name in _CASTS:
+        return "only floating-point tensors carry a gradient: keep this one so, up to the loss"
+    return "compute the loss without this operation, or wrap it in a `torch.autograd.Function` with a backward"

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from gradsan.history.events import Write
 from gradsan.history.values import Leaf, Value
 from gradsan.rules.base import Context
+from gradsan.rules.shared.callers import sites_of
+from gradsan.source.results import given_name
 from gradsan.source.syntax import Syntax, called_name, innermost, short_text
 from gradsan.torchfacts.operators import UNSEEN
 
@@ -41,7 +43,42 @@ def value_name(value: Value, context: Context) -> str | None:
     """The variable that a value was assigned to, or its parameter's path."""
     if value.leaf is not None and (name := context.names.of_leaf(value.leaf)):
         return name
-    return None if value.op is UNSEEN else innermost(value.stack).assigned_name()
+    if value.op is UNSEEN or _is_inside_call(value, context):
+        return None
+    return next(filter(None, map(given_name, sites_of(value, context.history))), None)
+
+
+def _is_inside_call(value: Value, context: Context) -> bool:
+    """Whether the user's line calls something that went on computing with it, so that it is not that line's result."""
+    node = innermost(value.stack).node
+    if not isinstance(node, ast.Call) or called_name(node) == value.op.name:
+        return False
+    users = (call for call in context.history.calls() if call.stack == value.stack and value in call.inputs)
+    return any(call.op is not value.op for call in users)
+
+
+def value_words(value: Value | None, context: Context, fallback: str = "a tensor") -> str:
+    """A value's name; failing that, the expression or the operation that made it."""
+    if value is None or (value.op is UNSEEN and value.leaf is None):
+        return fallback
+    if name := value_name(value, context):
+        return quoted(name)
+    if value.leaf is not None:
+        return leaf_words(value.leaf, context)
+    node = innermost(value.stack).node
+    is_written = called_name(node) == value.op.name or isinstance(node, ast.BinOp | ast.Subscript)
+    return quoted(short_text(node) if is_written else None, f"the result of {op_words(value.op.name)}")
+
+
+def written_words(name: str | None, write: Write, context: Context, fallback: str = "a tensor") -> str:
+    """The tensor that a write changes, given its name at the write if it has one there."""
+    return quoted(name) if name else value_words(next(iter(write.aliases), None), context, fallback)
+
+
+def line_words(syntax: Syntax, near: Syntax) -> str:
+    """As in `line 12`, or `train.py:12` for another file than that of `near`."""
+    place = syntax.place
+    return f"line {place.line}" if place.file == near.place.file else f"{os.path.basename(place.file)}:{place.line}"
 
 
 def leaf_words(leaf: Leaf, context: Context) -> str:

@@ -1,15 +1,22 @@
 import ast
+import math
 
 from gradsan.findings.graph import Saved
+from gradsan.findings.model import Finding
 from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave
 from gradsan.history.failures import Overwritten
-from gradsan.history.values import Stack
+from gradsan.history.values import Backward, Stack, Value
 from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
-from gradsan.rules.raised.saved_tensor_modified import saving_words, suggest_keeping, suggest_reordering
+from gradsan.rules.raised.saved_tensor_modified import (
+    saving_words,
+    suggest_keeping,
+    suggest_reordering,
+    tell_other_savers,
+)
 from gradsan.rules.shared.graphs import around_call
 from gradsan.rules.shared.story import KEEP_VALUES, Story
-from gradsan.rules.shared.words import leaf_words, leaves_words, quoted
+from gradsan.rules.shared.words import leaf_words, leaves_words, value_words, written_words
 from gradsan.rules.shared.writing import Writing
 from gradsan.sketch.nodes import overwritten
 from gradsan.source.arrays import find_array_write
@@ -23,30 +30,44 @@ class HiddenWrite(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._told: set[Stack] = set()
+        # By the line that wrote. They wait for the end of their pass, since several nodes may have saved one tensor.
+        self._changes: dict[Stack, list[ChangedSave]] = {}
 
     @handles(ChangedSave)
     def changed(self, event: ChangedSave) -> None:
-        culprit = event.culprit
-        written_at = (culprit if isinstance(culprit, tuple) else culprit.stack)[:1]
-        if written_at in self._told:
-            return
-        self._told.add(written_at)
-        if event.route == "ctx":
-            story = _tell_attribute(event)
-        elif isinstance(culprit, Update):
-            story = _tell_step(event, culprit, self.context)
-        elif isinstance(culprit, Write):
-            story = _tell_write(event, culprit, self.context)
-        else:
-            story = _tell_array(event, culprit)
-        story.then(event.backward.stack, _READS, event.backward.step)
-        affected = [leaf for leaf in event.affected if leaf in event.backward.reached] or event.affected
-        if affected:
-            story.note(f"the wrong gradient reaches {leaves_words(affected, self.context)}")
-        saved = Saved(event.name, event.description, event.size, "overwritten")
-        fault = overwritten(event.name)
-        story.finding.graph = around_call(event.backward.roots, event.maker, fault, self.context, saved)
-        self.context.report(story.finding)
+        written_at = (event.culprit if isinstance(event.culprit, tuple) else event.culprit.stack)[:1]
+        if written_at not in self._told:
+            self._changes.setdefault(written_at, []).append(event)
+
+    @handles(Backward)
+    def pass_ended(self, backward: Backward) -> None:
+        self.finish()
+
+    def finish(self) -> None:
+        changes, self._changes = self._changes, {}
+        self._told.update(changes)
+        for events in changes.values():
+            self.context.report(_tell(events, self.context))
+
+
+def _tell(events: list[ChangedSave], context: Context) -> Finding:
+    events = sorted(events, key=lambda each: each.maker.clock if each.maker else math.inf)
+    event, culprit = events[0], events[0].culprit
+    if event.route == "ctx":
+        story = _tell_attribute(event)
+    elif isinstance(culprit, Update):
+        story = _tell_step(event, culprit, context)
+    elif isinstance(culprit, Write):
+        story = _tell_write(event, culprit, [other.maker for other in events[1:]], context)
+    else:
+        story = _tell_array(event, culprit, context)
+    story.then(event.backward.stack, _READS, event.backward.step)
+    every = list(dict.fromkeys(leaf for each in events for leaf in each.affected))
+    if affected := [leaf for leaf in every if leaf in event.backward.reached] or every:
+        story.note(f"the wrong gradient reaches {leaves_words(affected, context)}")
+    saved = Saved(event.name, event.description, event.size, "overwritten")
+    story.finding.graph = around_call(event.backward.roots, event.maker, overwritten(event.name), context, saved)
+    return story.finding
 
 
 def _headline(name: str, how: str) -> str:
@@ -58,22 +79,23 @@ def _tell_save(story: Story, event: ChangedSave) -> Story:
     return story.then(event.maker.stack, saving, event.maker.step) if event.maker else story.note(saving)
 
 
-def _tell_write(event: ChangedSave, write: Write, context: Context) -> Story:
+def _tell_write(event: ChangedSave, write: Write, others: list[Value | None], context: Context) -> Story:
     writing = Writing.of(write, context)
     how = "in place"
     if write.op.startswith("dist."):
         how = "by a collective"
     elif write.op == "set.data" or any(alias.op.name == "data" for alias in write.aliases):
         how = "through `.data`"
-    written = quoted(writing.name and writing.name.removesuffix(".data"))
+    written = written_words(writing.name and writing.name.removesuffix(".data"), write, context)
     name = leaf_words(event.owner, context) if event.owner else written
     story = _tell_save(Story(NAME, _headline(name, how), writing.cause, write.step), event)
+    tell_other_savers(story, event.maker, others)
     writing.tell(story, "this changes it, unseen by PyTorch's version check", context)
     if event.owner is not None and event.owner.applied is not None and event.owner.applied.by is write.caller:
         suggest_reordering(story, write, event.backward.stack, context)
     else:
         saved = Overwritten(event.name, write.storage, 0, event.description, event.size, event.value)
-        suggest_keeping(story, writing, event.maker, saved, event.backward.stack, context)
+        suggest_keeping(story, writing, event.maker, saved, event.backward.stack, context, others)
     return story
 
 
@@ -86,9 +108,12 @@ def _tell_step(event: ChangedSave, update: Update, context: Context) -> Story:
     return story
 
 
-def _tell_array(event: ChangedSave, shared: Stack) -> Story:
+def _tell_array(event: ChangedSave, shared: Stack, context: Context) -> Story:
     share, write = innermost(shared), find_array_write(shared)
-    story = Story(NAME, _headline("a saved tensor", "through NumPy"), write or share, event.backward.step)
+    # A node that saved its result does not keep the Python object.
+    value = event.value or (event.maker if event.name.startswith("result") else None)
+    name = value_words(value, context, "a saved tensor")
+    story = Story(NAME, _headline(name, "through NumPy"), write or share, event.backward.step)
     sharing = share, "the array and the tensor are the same memory"
     is_exported = called_name(share.node) == "numpy" or share.package_of(share.node) == "numpy"
     _tell_save(story, event).then(*sharing) if is_exported else _tell_save(story.then(*sharing), event)

@@ -10,6 +10,7 @@ from gradsan.rules.shared.graphs import around_call
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words, quoted
 from gradsan.rules.suspects import Suspect, Suspects
+from gradsan.source.callees import calls_torch
 from gradsan.source.flow import grad_switch_around
 from gradsan.source.syntax import innermost
 
@@ -77,7 +78,7 @@ def _tell(copy: StaleCopy, age: int, context: Context) -> Finding:
     else:
         near = used or copy.backward.stack
         carried = find_carried(copy.sequence, copy.tie, copy.user, near, context, after_failure=False)
-        name = quoted(carried.keeper.name if carried else None, "a value")
+        name = quoted(carried.keeper.name or next(iter(carried.holders), None) if carried else None, "a value")
         cause = carried.keeper.syntax if carried else innermost(near).inferred()
         story = Story(NAME, f"{name} was computed from {leaves}, and is {old} when it is used", cause, None, "warning")
         carried.tell(story) if carried else story.then(cause, "this takes a value that was computed in an earlier step")
@@ -89,8 +90,9 @@ def _tell(copy: StaleCopy, age: int, context: Context) -> Finding:
     story.then(used if autocast or carried else (), "this still uses the old values", copy.backward.step)
     story.then(copy.backward.stack, "so this gives the gradient at the old values", copy.backward.step)
     if autocast is not None:
-        story.help("switch the cache off", "set-keyword", autocast[0], name="cache_enabled", value="False")
-        story.help("or keep only the forward pass and the loss inside the autocast block")
+        if calls_torch(autocast[0], "autocast"):
+            story.help("switch the cache off", "set-keyword", autocast[0], name="cache_enabled", value="False")
+        story.help("keep only the forward pass and the loss inside the autocast block")
     elif carried is None:
         story.help("compute it again in each step, from the current parameters")
     elif carried.is_recurrent or carried.is_data:

@@ -28,6 +28,8 @@ PROGRAMS = {
     "with torch.inference_mode(): t = torch.ones(2)\nt * x": "INFERENCE_TENSOR INFERENCE_SAVED",
     "with torch.inference_mode(): t = torch.ones(2)\nt.requires_grad_()": "INFERENCE_TENSOR INFERENCE_FLAGGED",
     "h.backward()": "NON_SCALAR_LOSS",
+    "h.backward(torch.ones(3))": "UNFIT_START",
+    "torch.nn.functional.huber_loss(h, x.detach().double()).backward()": "DTYPES_DIFFER",
     "h.numpy()": "NEEDS_DETACH",
     "(h // 2).sum().backward()": "NO_DERIVATIVE",
     "torch.ones(1).long().requires_grad_()": "DTYPE_WITHOUT_GRAD",

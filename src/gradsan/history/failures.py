@@ -62,6 +62,13 @@ class Unreached:
 
 
 @dataclass(frozen=True, eq=False)
+class Shapes:
+    """The shapes of those tensors behind a refused loss that still exist."""
+
+    known: Mapping[Value, tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
 class Operand:
     """A tensor that the failing call was given."""
 

@@ -10,6 +10,7 @@ from gradsan.rules.base import Context, Rule
 from gradsan.rules.raised import function_contract, unexplained
 from gradsan.rules.shared.graphs import around_failure
 from gradsan.settings import Settings
+from gradsan.torchfacts.errors import ONLY_IN_BACKWARD
 
 # In the order of the manual, which is also the order in which rules are asked.
 _MODULES = (
@@ -24,6 +25,8 @@ _MODULES = (
     "raised.inference_tensor",
     "raised.checkpoint_mismatch",
     "raised.ddp_mismatch",
+    "raised.non_scalar_loss",
+    "raised.dtype_mismatch",
     "silent.hidden_write",
     "silent.stale_value",
     "silent.graph_leak",
@@ -45,7 +48,9 @@ def needed_for(settings: Settings) -> list[Rule]:
 
 
 def is_autograd_error(message: object) -> bool:
-    return isinstance(message, str) and any(kind.search(message) for rule in _ALL for kind in rule.errors)
+    """Whether an error that was raised outside a backward pass is one for the rules."""
+    kinds = (kind for rule in _ALL for kind in rule.errors if kind not in ONLY_IN_BACKWARD)
+    return isinstance(message, str) and any(kind.search(message) for kind in kinds)
 
 
 def explain(

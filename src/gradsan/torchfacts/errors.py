@@ -59,7 +59,12 @@ class ErrorKind(Enum):
     DDP_READY_TWICE = r"mark a variable ready only once"
     DDP_PARAMETER_INDEX = r"Parameter at index (\d+)"
 
-    NON_SCALAR_LOSS = r"grad can be implicitly created|Mismatch in shape: grad_output"
+    NON_SCALAR_LOSS = r"grad can be implicitly created only for scalar"
+    UNFIT_START = r"grad can be implicitly created only for real|Mismatch in shape: grad_output"
+    DTYPES_DIFFER = (
+        r"Found dtype (\w+) but expected (\w+)|expected scalar type (\w+) but found (\w+)"
+        r"|have the same dtype, but got:? (?:c10::)?(\w+) (?:and|!=) (?:c10::)?(\w+)"
+    )
     NEEDS_DETACH = r"on Tensor that requires grad"
     NO_DERIVATIVE = r"derivative for .* is not|support automatic differentiation|not differentiable"
     DTYPE_WITHOUT_GRAD = r"dtype can require grad"
@@ -71,6 +76,16 @@ class ErrorKind(Enum):
 
     def search(self, message: str) -> re.Match[str] | None:
         return re.search(self.value, message)
+
+
+# Raised in forward, these have nothing to do with autograd.
+ONLY_IN_BACKWARD = frozenset({ErrorKind.DTYPES_DIFFER})
+# What the messages call the dtypes.
+DTYPE_NAMES = {
+    **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
+    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+    **{"float": "float32", "double": "float64", "long": "int64", "ComplexFloat": "complex64"},
+}
 
 
 def kinds_in(message: str) -> dict[ErrorKind, tuple[str, ...]]:

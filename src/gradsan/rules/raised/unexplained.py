@@ -22,11 +22,11 @@ RULE = Rule(
         is where it was raised. It is reported so that such a run never looks clean.
     """,
     example="""
-      - (torch.ones(3, requires_grad=True) * 2).backward()
-      + (torch.ones(3, requires_grad=True) * 2).sum().backward()
+      - (torch.ones(3, requires_grad=True) * 2).backward(torch.ones(4))
+      + (torch.ones(3, requires_grad=True) * 2).backward(torch.ones(3))
     """,
     leaves_alone="Errors that have nothing to do with autograd, such as shapes that do not match in forward.",
     cannot_see="The cause.",
-    errors=(ErrorKind.NON_SCALAR_LOSS, ErrorKind.NEEDS_DETACH, ErrorKind.NO_DERIVATIVE, ErrorKind.DTYPE_WITHOUT_GRAD),
+    errors=(ErrorKind.UNFIT_START, ErrorKind.NEEDS_DETACH, ErrorKind.NO_DERIVATIVE, ErrorKind.DTYPE_WITHOUT_GRAD),
     explain=explain,
 )

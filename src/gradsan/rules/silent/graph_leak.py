@@ -12,11 +12,11 @@ from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.carrying import Carried, find_carried, suggest_detaching
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import quoted
+from gradsan.rules.silent.graph_leak_unused import NAME, UnusedGraphs
 from gradsan.rules.suspects import RECENT_STEPS, Suspect, Suspects
 from gradsan.source.keepers import find_store
 from gradsan.source.syntax import innermost
 
-NAME = "graph-leak"
 # How many steps' graphs must be held: to look closer, for a note, for a warning at the end, and for one at once.
 _SUSPICIOUS, _NOTED, _AT_EXIT, _ESTABLISHED = 3, 8, 20, 32
 # A pile that gets this high is a leak even if each epoch starts it again.
@@ -56,14 +56,20 @@ class GraphLeak(Detector):
         # The values that outlived their step, and how many steps' graphs each links.
         self._spans: dict[Value, int] = {}
         self._sweep_at = 0
+        self._unused = UnusedGraphs(self)
+
+    def finish(self) -> None:
+        self._unused.look_at(self.context.history.page, at_exit=True)
 
     def resumed(self) -> None:
+        self._unused.resumed()
         # The piles have grown unseen, so their sizes can no longer be compared.
         for stack in [stack for stack, pile in self._piles.items() if not pile.is_bounded]:
             del self._piles[stack]
 
     @handles(StepEnded)
     def step_ended(self, event: StepEnded) -> None:
+        self._unused.look_at(event.calls)
         is_current = self.context.history.is_current
         alive = {v.stack: v for v in event.calls if v() is not None and v.tracked and v.leaf is None and v.inputs}
         spans = self._inherited_spans(event.calls)
@@ -169,6 +175,10 @@ RULE = Rule(
         without `detach()` keeps one more graph in each step, with all the activations that backward did not free.
 
         It is a warning after 32 updates of steady growth, or after 20 if the run ends there, and a note from 8.
+
+        A validation loop without `no_grad` does the same within one step, if it adds up or collects its results as
+        tensors. That is a warning when 20 forward passes are held at once, and then dropped or outdated by an update
+        with no backward through any of them.
     """,
     example="""
         model = nn.Linear(2, 1)
@@ -187,7 +197,10 @@ RULE = Rule(
         consumed: backprop through time, an episode, an inner loop. Lists of cloned weights. Growth that stops, or is
         released before 100 steps, is withdrawn.
     """,
-    cannot_see="Graphs of parameters that are not being updated, as in an evaluation loop without `no_grad`.",
+    cannot_see="""
+        A validation loop in a lightly watched step, unless it calls `eval()` or other code that is new. Results in a
+        list that is dropped within its step, and never summed or joined as tensors.
+    """,
     detector=GraphLeak,
     sensors=("gradients",),
     supersedes=("stale-value",),

@@ -54,9 +54,10 @@ class Bench:
         return backward
 
     def step(self, optimizer, stack):
-        optimizer.has_stepped = True
         applied = Applied(optimizer.leaves, optimizer, stack, 0, self.history.tick(), self.history.step)
         self.feed(applied)
+        optimizer.has_stepped, optimizer.stepped_at, optimizer.stepped_clock = True, stack, applied.clock
+        self.history.has_trained = True
         for leaf in optimizer.leaves:
             leaf.applied = self.history.latest_applied = applied
         self.history.step += 1

@@ -18,9 +18,10 @@ class GradientsRead:
 
 @dataclass(frozen=True, eq=False)
 class GradientsCleared:
-    """The program cleared gradients from these passes, on one leaf at least."""
+    """The program cleared gradients from these passes, on this leaf at least."""
 
     passes: Sequence[Backward]
+    leaf: Leaf
     stack: Stack
 
 

@@ -57,6 +57,10 @@ class History:
         self.inferred: dict[int, Value] = {}
         self.optimizers: dict[int, Optimizer] = {}
         self.latest_applied: Applied | None = None
+        # Whether any update has had a gradient to apply.
+        self.has_trained = False
+        # Whether an exception has cut the program short.
+        self.has_crashed = False
 
     def turn_page(self) -> None:
         """Start a new page, and forget the links of the oldest calls."""

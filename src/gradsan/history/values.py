@@ -148,6 +148,10 @@ class Optimizer:
     leaves: list[Leaf] = field(default_factory=list)
     made_clock: int = 0
     has_stepped: bool = False
+    # Its last finished step.
+    stepped_at: Stack = ()
+    stepped_clock: int = 0
+    stepped_step: int = 0
     is_builtin: bool = False
     # None of its parameters is of a subclass.
     is_plain: bool = False

@@ -21,8 +21,8 @@ class Listener(Protocol):
 
     def emit(self, *records: object) -> None: ...
 
-    def look_closer(self, *, is_new_graph: bool = False) -> bool:
-        """A light step runs new code, or builds a graph of a new size. Returns whether it is a close one now."""
+    def look_closer(self, *, is_new_graph: bool = False, is_new_signature: bool = False) -> bool:
+        """A light step has new code, a graph of a new size or a new signature. Returns whether it is close now."""
 
     def unseen(self, what: str) -> None: ...
 

@@ -79,6 +79,12 @@ class Sensor:
     def weights_updated(self) -> None:
         """In any step: an optimizer has stepped, or the run ends and a hand-written update may have."""
 
+    def stepped(self, update: Update) -> None:
+        """In any step, after `weights_updated`."""
+
+    def verdict_changed(self) -> None:
+        """A finding was reported or withdrawn, so what the program did before is worth a close look again."""
+
     def step_ended(self) -> None: ...
 
     def window_ended(self) -> None:

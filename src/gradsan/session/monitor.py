@@ -98,6 +98,7 @@ class Monitor:
     def uncaught(self, error: BaseException, subscriber: Subscriber) -> None:
         """An exception has left the code that `subscriber` watches."""
         drop_detours(error)
+        self.history.has_crashed = True
         chain = list(chain_of(error))
         if not any(token_of(link) in self._explained for link in chain):
             for link in chain:
@@ -142,10 +143,10 @@ class Monitor:
             step = self.history.step
             finding.watch_steps = f"{max(step - WINDOW, 0)}:{step}"
 
-    def look_closer(self, *, is_new_graph: bool = False) -> bool:
+    def look_closer(self, *, is_new_graph: bool = False, is_new_signature: bool = False) -> bool:
         with self._lock:
-            opens = self._schedule.opens_for_new_graph if is_new_graph else self._schedule.opens_for_new_code
-            if not self._tier.is_close and (self._threads.are_several or opens(self.history.step)):
+            news = "graph" if is_new_graph else "signature" if is_new_signature else None
+            if not self._tier.is_close and (self._threads.are_several or self._schedule.opens(self.history.step, news)):
                 self._resume(is_midway=True)
             return self._tier.is_close
 
@@ -155,11 +156,13 @@ class Monitor:
 
     def _report(self, finding: Finding) -> None:
         self._offer_confirmation(finding)
+        self.probe.sensors.verdict_changed()
         for subscriber in self.subscribers:
             if subscriber.verdicts.report(finding):
                 subscriber.established(finding)
 
     def _withdraw(self, finding: Finding) -> None:
+        self.probe.sensors.verdict_changed()
         for subscriber in self.subscribers:
             subscriber.verdicts.withdraw(finding)
 
@@ -215,6 +218,7 @@ class Monitor:
         """A notebook cell begins, and is watched like the start of a program."""
         with self._lock:
             self._explained.clear()
+            self.history.has_crashed = False
             self._schedule.start_afresh(self.history.step)
             if not self._tier.is_close and self._schedule.is_close(self.history.step):
                 self._resume(is_midway=False)

@@ -14,7 +14,8 @@ class Schedule:
         self._settings = settings
         self._until = FIRST_STEPS
         self._spent = 0
-        self._next_shape, self._gap = 0, _SHORTEST_GAP
+        # For each kind of recurring news: the step from which it may open a window again, and the last gap.
+        self._backoffs: dict[str, tuple[int, int]] = {}
 
     def is_close(self, step: int, *, is_suspicious: bool = False) -> bool:
         """Whether to watch this step closely. Ask once, as it begins: the answer uses up allowance."""
@@ -32,21 +33,21 @@ class Schedule:
     def start_afresh(self, step: int) -> None:
         self._until, self._spent = step + FIRST_STEPS, 0
 
-    def opens_for_new_code(self, step: int) -> bool:
-        """Whether to watch the rest of this step and the next few, since the program does something new."""
+    def opens(self, step: int, recurring: str | None = None) -> bool:
+        """Whether to watch the rest of this step and the next few, since the program does something new.
+
+        Some programs have news of a `recurring` kind in each step, such as a graph's size, so those grow ever rarer.
+        """
+        if recurring is not None:
+            due, gap = self._backoffs.get(recurring, (0, _SHORTEST_GAP))
+            if step < due:
+                return False
+            gap = min(2 * gap, _LONGEST_GAP) if step < due + gap else _SHORTEST_GAP
+            self._backoffs[recurring] = step + gap, gap
         if self._settings.watch_steps is not None or not self._has_allowance(step):
             return False
         self._until = max(self._until, step + WINDOW)
         return True
-
-    def opens_for_new_graph(self, step: int) -> bool:
-        """The same for a graph of a new size. Some programs make one in each step, so these grow ever rarer."""
-        if step < self._next_shape:
-            return False
-        is_frequent = step < self._next_shape + self._gap
-        self._gap = min(2 * self._gap, _LONGEST_GAP) if is_frequent else _SHORTEST_GAP
-        self._next_shape = step + self._gap
-        return self.opens_for_new_code(step)
 
     def _has_allowance(self, step: int) -> bool:
         return self._spent < _ALLOWANCE + _SHARE * step

@@ -147,7 +147,7 @@ def test_gradsans_own_calls_do_not_count_as_new_code(tmp_path):
 
 def test_a_new_shape_in_each_step_opens_few_windows():
     schedule = Schedule(Settings())
-    close = sum(schedule.is_close(step) or schedule.opens_for_new_graph(step) for step in range(20_000))
+    close = sum(schedule.is_close(step) or schedule.opens(step, "graph") for step in range(20_000))
     assert close < 0.03 * 20_000
 
 

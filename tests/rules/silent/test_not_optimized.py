@@ -74,3 +74,16 @@ def test_a_compiled_update_by_hand_is_seen_in_any_dtype(tmp_path, dtype):
     """
     outcome = run_file(write_program(tmp_path, program))
     assert (outcome.status, outcome.findings) == (0, []), outcome.stderr
+
+
+def test_layers_built_on_one_line_are_all_named(tmp_path):
+    program = """
+        model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 1))
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.ndim > 1], lr=0.02)
+        for step in range(12):
+            model.zero_grad()
+            model(torch.randn(16, 8)).square().mean().backward()
+            optimizer.step()
+    """
+    [finding] = run_file(write_program(tmp_path, program)).alarms
+    assert finding.notes == ["their layers: `model.0`, `model.1`, `model.2`"]

@@ -40,7 +40,7 @@ class Training(Bench):
             elif action == "read":
                 self.feed(GradientsRead(self.weight.contributions))
             else:
-                self.feed(GradientsCleared(self.weight.contributions, CLEAR))
+                self.feed(GradientsCleared(self.weight.contributions, self.weight, CLEAR))
                 self.weight.contributions = []
         return self.found
 

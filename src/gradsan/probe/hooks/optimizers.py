@@ -113,7 +113,7 @@ class Optimizers(Part):
         if stack not in self._known or not (record.is_builtin and record.is_plain) or private.mode_count():
             return False
         steps[id(optimizer)] = Update(record, stack, private.next_sequence(), history.tick(), history.step), False
-        self.light.is_bypassed = True
+        self.light.is_bypassed = record.has_stepped = True
         return True
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -183,7 +183,10 @@ class Optimizers(Part):
         update = self._abandon(optimizer)
         if update is not None:
             self.history.updates.append(update)
+            record = update.optimizer
+            record.stepped_at, record.stepped_clock, record.stepped_step = update.stack, update.clock, update.step
             self.sensors.weights_updated()
+            self.sensors.stepped(update)
             # An optimizer that wraps another makes one step, not two.
             outer = self.threads.current.steps
             is_inner = outer and any(

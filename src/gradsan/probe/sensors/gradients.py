@@ -47,7 +47,7 @@ class Gradients(Sensor):
     _applied: set[Backward] = field(default_factory=set)
     # What the last record of each kind said. A loop over the parameters would repeat it for each.
     _read: Sequence[Backward] = ()
-    _cleared: Sequence[Backward] = ()
+    _cleared: object = None
 
     def catch_up(self) -> None:
         """Go by what the leaves and optimizers show now."""
@@ -136,9 +136,9 @@ class Gradients(Sensor):
 
     def grads_cleared(self, leaves: Sequence[Leaf]) -> None:
         passes = tuple(passes_in(leaves).keys() - self._applied)
-        if passes and passes != self._cleared:
-            self._cleared = passes
-            self.outlet.emit(GradientsCleared(passes, self.stacks.here()))
+        if passes and (passes, leaves[0].optimizers) != self._cleared:
+            self._cleared = passes, leaves[0].optimizers
+            self.outlet.emit(GradientsCleared(passes, leaves[0], self.stacks.here()))
         for leaf in leaves:
             leaf.contributions = []
 
@@ -173,6 +173,7 @@ class Gradients(Sensor):
             self._applied &= passes_in(list(self.history.leaves.values())).keys()
         self._applied.update(passes_in(leaves))
         self.history.latest_applied = applied
+        self.history.has_trained |= bool(leaves)
 
 
 def _has_gradient(values: Iterable[Value]) -> bool:

@@ -13,6 +13,7 @@ from gradsan.rules.shared.graphs import around_cut
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
 from gradsan.rules.silent import gradient_cut_notes
+from gradsan.rules.silent.gradient_cut_samples import JudgedSample, judged_sample, tell_sample
 from gradsan.rules.silent.gradient_cut_terms import DeadTerm, dead_terms
 from gradsan.rules.suspects import Checksums, Suspect, Suspects
 from gradsan.source.syntax import Syntax, innermost
@@ -22,6 +23,10 @@ NAME = gradient_cut_notes.NAME
 _AT_EXIT = 3
 # Tracing a loss takes about as long as computing it, so after its first passes only some are traced.
 _FIRST_PASSES, _REST = 6, 50
+# A graph of a new size is traced too, but some programs make one in each step.
+_MOST_SIZES = 16
+# Steps that parameters must go without a gradient if they have had one before: during a run, and at its end.
+_LATE_PATIENCE, _LATE_AT_EXIT = 20, 10
 
 
 @dataclass(eq=False)
@@ -32,12 +37,30 @@ class _Cut(Suspect):
     cut: Value
     cause: Syntax
     backward: Backward
-    # The parameters behind it that have never had a gradient, or only zeros.
+    # The parameters behind it that have had no gradient after the clock `since`, or only zeros.
     starved: list[Leaf] = field(default_factory=list)
     checksums: Checksums = field(default_factory=Checksums)
     starved_steps: set[int] = field(default_factory=set)
     term: DeadTerm | None = None
     dead_passes: int = 0
+    since: int = 0
+    # The step in which the cut appeared, if the parameters had gradients until then.
+    late_step: int | None = None
+
+    def is_ripe(self, *, at_exit: bool) -> bool:
+        if self.late_step is None or self.term is not None:
+            return super().is_ripe(at_exit=at_exit)
+        return self.evidence >= (_LATE_AT_EXIT if at_exit else _LATE_PATIENCE)
+
+
+@dataclass(eq=False)
+class _Sample(Suspect):
+    """A sample. The evidence is the steps in which a loss that judges it has trained the sampler."""
+
+    patience, patience_at_exit = 5, _AT_EXIT
+    latest: JudgedSample
+    backward: Backward
+    is_judge_trained: bool = False
 
 
 class GradientCut(Detector):
@@ -49,6 +72,11 @@ class GradientCut(Detector):
         self._traced: dict[Stack, int] = {}
         self._previous_pass = 0
         self._suspects = Suspects[_Cut](self, self._judge)
+        self._samples = Suspects[_Sample](self, self._judge_sample)
+        # For each call of backward: the sizes of its graphs, and the leaves that its largest one reached.
+        self._sizes: dict[Stack, set[tuple[int, int]]] = {}
+        self._reached: dict[Stack, Sequence[Leaf]] = {}
+        self._previous_sequence = 0
         self._optimizer_steps: Counter[Optimizer] = Counter()
         self._notes: dict[int, Finding] = {}
 
@@ -61,11 +89,21 @@ class GradientCut(Detector):
             return
         stack, previous = backward.stack, self._previous.get(backward.stack)
         self._passes[stack] += 1
+        sizes = self._sizes.setdefault(stack, set())
+        size = backward.sequence - self._previous_sequence, len(backward.reached)
+        if size not in sizes and len(sizes) < _MOST_SIZES:
+            sizes.add(size)
+            self._passes[stack] = min(self._passes[stack], _FIRST_PASSES)
+        if len(backward.reached) >= len(self._reached.get(stack, ())):
+            self._reached[stack] = backward.reached
         is_due = self._passes[stack] <= _FIRST_PASSES or backward.step >= self._traced[stack] + _REST
-        if is_due or previous in [s.backward.clock for s in self._suspects.values() if s.term and not s.is_judged]:
+        terms = [each.backward.clock for each in self._suspects.values() if each.term and not each.is_judged]
+        samples = [each.backward.clock for each in self._samples.values() if not each.is_judged]
+        if is_due or previous in terms + samples:
             self._traced[stack] = backward.step
             self._trace(backward, previous)
         self._previous[stack] = self._previous_pass = backward.clock
+        self._previous_sequence = backward.sequence
 
     def _trace(self, backward: Backward, previous: int | None) -> None:
         history = self.context.history
@@ -75,12 +113,10 @@ class GradientCut(Detector):
         # With `inputs=`, a pass may leave out parameters that its graph does reach.
         fed = {value.leaf for value in ancestors(backward.roots, across_cuts=False)} if cuts else set()
         for cut, leaves in cuts.items():
-            starved = [x for x in leaves if x.optimizers and x not in fed and (cut.op.flat or not x.grad_clock)]
-            if starved and not (suspect := self._suspect(cut, backward)).is_judged:
-                taken = {leaf for other in self._suspects.values() for leaf in other.starved}
-                starved = [leaf for leaf in dict.fromkeys(starved) if leaf not in taken]
-                suspect.starved += starved
-                suspect.checksums.add([] if cut.op.flat else starved, self.context.live)
+            self._starve(cut, [leaf for leaf in leaves if leaf.optimizers and leaf not in fed], backward)
+        if sample := judged_sample(backward, cuts, behind):
+            judged = self._samples.setdefault(sample.cut.stack, _Sample(sample, backward))
+            judged.latest, judged.backward, judged.seen_step = sample, backward, backward.step
         for term in {_cause(t.cut).place: t for t in dead_terms(backward, self._previous_pass, history)}.values():
             suspect = self._suspect(term.cut, backward)
             suspect.term, suspect.dead_passes = term, suspect.dead_passes + 1
@@ -90,6 +126,19 @@ class GradientCut(Detector):
                 self._notes.setdefault(*note)
             if ignored := gradient_cut_notes.batch_ignored(backward, behind):
                 self._notes.setdefault(0, ignored)
+
+    def _starve(self, cut: Value, leaves: list[Leaf], backward: Backward) -> None:
+        """This pass depends on the leaves only across the cut."""
+        starved = [leaf for leaf in leaves if cut.op.flat or not leaf.grad_clock]
+        once_fed = set(self._reached[backward.stack]) if leaves and not starved else ()
+        late = [leaf for leaf in leaves if leaf in once_fed]
+        if (starved or late) and not (suspect := self._suspect(cut, backward)).is_judged:
+            if late and not suspect.starved:
+                suspect.since, suspect.late_step = backward.clock, backward.step
+            taken = {leaf for other in self._suspects.values() for leaf in other.starved}
+            new = [leaf for leaf in dict.fromkeys(starved or late) if leaf not in taken]
+            suspect.starved += new
+            suspect.checksums.add([] if cut.op.flat or late else new, self.context.live)
 
     def _suspect(self, cut: Value, backward: Backward) -> _Cut:
         cause = _cause(cut)
@@ -107,6 +156,11 @@ class GradientCut(Detector):
             return
         if len(self._optimizer_steps) < 64:
             self._optimizer_steps[event.by] += 1
+        for sample in self._samples.values():
+            trained = {leaf for leaf in event.leaves if sample.backward in leaf.contributions}
+            sample.is_judge_trained |= not trained.isdisjoint(sample.latest.judge)
+            sample.evidence += not trained.isdisjoint(sample.latest.sampler)
+            self._samples.review(sample)
         for suspect in self._suspects.values():
             is_settled = suspect.is_judged and suspect.cut.op.flat
             if is_settled or not any(event.by in leaf.optimizers for leaf in suspect.starved):
@@ -114,8 +168,11 @@ class GradientCut(Detector):
             suspect.starved = self._still_starved(suspect)
             if not suspect.starved and suspect.term is None:
                 self._suspects.withdraw(suspect)
+                # A cut that comes and goes is a schedule.
+                suspect.is_judged |= suspect.late_step is not None
             elif suspect.starved and not suspect.is_judged:
                 suspect.starved_steps.add(event.step)
+                suspect.seen_step = suspect.seen_step if suspect.late_step is None else event.step
                 self._review(suspect)
 
     def _still_starved(self, suspect: _Cut) -> list[Leaf]:
@@ -123,7 +180,12 @@ class GradientCut(Detector):
         leaves = list(filter(live.is_trainable, suspect.starved))
         if suspect.cut.op.flat:
             return [leaf for leaf, size in zip(leaves, live.gradient_sizes(leaves), strict=True) if not size]
+        if suspect.late_step is not None:
+            return [leaf for leaf in leaves if max(leaf.grad_clock, leaf.written_clock) < suspect.since]
         return list(filter(_is_untouched, leaves))
+
+    def _judge_sample(self, sample: _Sample) -> Finding | None:
+        return None if sample.is_judge_trained else tell_sample(sample.latest, sample.backward, self.context)
 
     def _judge(self, suspect: _Cut) -> Finding | None:
         if suspect.checksums.may_have_changed(self.context.live):
@@ -198,9 +260,11 @@ def _tell_starved(suspect: _Cut, context: Context) -> Finding:
         return checkpoint_mismatch.tell_no_input(cut, leaves, backward.stack, "warning", context)
     # That is a common way to hold a pretrained part still.
     is_deliberate = (cut.op.name in DETACHING or switch_of(cut)) and all(leaf.is_given for leaf in leaves)
-    severity: Severity = "note" if is_deliberate else "warning"
+    is_deliberate = is_deliberate if suspect.late_step is None else switch_of(cut)
+    severity: Severity = "note" if is_deliberate and context.history.has_trained else "warning"
+    when = "" if suspect.late_step is None else f" from step {suspect.late_step} on"
     reason = "grad is switched off" if switch_of(cut) else cut_words(cut)
-    message = f"no gradient reaches {leaves_words(leaves, context)}, because {reason}"
+    message = f"no gradient reaches {leaves_words(leaves, context)}{when}, because {reason}"
     story = Story(NAME, message, suspect.cause, backward.step, severity)
     them, they_are = ("it", "it is") if len(leaves) == 1 else ("them", "they are")
     story.then(leaves[0].optimizers[-1].made_at, f"the optimizer is meant to train {them}")
@@ -240,6 +304,9 @@ RULE = Rule(
         - A parameter in an optimizer affects the loss, but only across a cut, and nothing else changes it.
         - A term computed from parameters has no graph and is only added to the loss, so it changes no gradient.
         - The loss is itself a new leaf.
+        - A term is a critic's verdict on a `sample()`, and the pass trains the sampler but not the critic.
+
+        Parameters that the same backward has fed before get 20 steps, or 10 if the run ends there.
     """,
     example="""
         model = nn.Linear(2, 1)
@@ -254,13 +321,14 @@ RULE = Rule(
     """,
     leaves_alone="""
         Detached targets, factors and inputs of a live term. Straight-through estimators. Frozen parameters, moving
-        averages and gradients assigned by hand. These get one note at most: idle parameters, loaded ones behind
-        `detach()` or `no_grad`, a cut whose parameters still get gradients by another path, and a prediction that
+        averages and gradients assigned by hand. Score-function estimators, tests of a distribution's support, and cuts
+        that come and go. These get one note at most: idle parameters, loaded ones behind `detach()` or `no_grad`, a
+        `no_grad` that begins late, a cut whose parameters still get gradients by another path, and a prediction that
         does not depend on the batch.
     """,
-    cannot_see="Cuts inside compiled code. A cut that appears after its parameters have had gradients.",
+    cannot_see="Cuts inside compiled code.",
     detector=GradientCut,
-    sensors=("gradients", "origins"),
+    sensors=("gradients", "origins", "step_signatures"),
     also_reports=(checkpoint_mismatch.NAME,),
     supersedes=("not-optimized",),
     recipe="`gradsan.recipes.search` trains a discrete choice of layers, with gradients that reach it.",

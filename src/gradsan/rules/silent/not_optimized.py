@@ -1,33 +1,42 @@
 import ast
 import weakref
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from gradsan.common.units import counted
-from gradsan.findings.model import Finding, Severity
+from gradsan.findings.model import Finding
 from gradsan.history.evidence import Copied, OutOfPlaceUpdate, UpdateUsed
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack
-from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
+from gradsan.rules.base import Context, RepairCheck, Rule, handles
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
+from gradsan.rules.silent.not_optimized_steps import (
+    AT_EXIT,
+    NAME,
+    UnsteppedOptimizers,
+    first_use,
+    has_nothing_to_train,
+    tell_nothing_to_train,
+)
 from gradsan.rules.suspects import Checksums, Suspect, Suspects
 from gradsan.source.cells import running_cell
 from gradsan.source.containers import plain_container
 from gradsan.source.flow import split_at_common_function
 from gradsan.source.syntax import called_name, innermost
 
-NAME = "not-optimized"
-_AT_EXIT = 3
 _MOST_LEAVES = 4096
+_LAYERS_SHOWN = 8
 
 
 @dataclass(eq=False)
 class _LeftOut(Suspect):
-    """The parameters without an optimizer that one line built. The evidence is passes between others' updates."""
+    """The parameters without an optimizer that one statement built. The evidence is passes between updates."""
 
     # The first pass comes before any update.
-    patience, patience_at_exit = 8, _AT_EXIT - 1
+    patience, patience_at_exit = 8, AT_EXIT - 1
     stack: Stack
     backward: Backward
     leaves: list[Leaf] = field(default_factory=list)
@@ -36,19 +45,20 @@ class _LeftOut(Suspect):
     # How often they were built anew, and whether earlier ones were read or written, as in an inner loop.
     rebuilds: int = 0
     was_used: bool = False
+    is_several_calls: bool = False
 
 
 @dataclass(eq=False)
 class _Dropped(Suspect):
     """The out-of-place updates that one line computed for one leaf, and that nothing used."""
 
-    patience = _AT_EXIT
+    patience = AT_EXIT
     latest: OutOfPlaceUpdate
     checksums: Checksums = field(default_factory=Checksums)
     was_used: bool = False
 
 
-class NotOptimized(Detector):
+class NotOptimized(UnsteppedOptimizers):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._groups = Suspects[_LeftOut](self, self._judge)
@@ -56,17 +66,15 @@ class NotOptimized(Detector):
         self._known: weakref.WeakKeyDictionary[Leaf, _LeftOut] = weakref.WeakKeyDictionary()
         # The last few parameters that each took its values from.
         self._sources: weakref.WeakKeyDictionary[Leaf, list[weakref.ref[Leaf]]] = weakref.WeakKeyDictionary()
-        self._unstepped: Counter[Optimizer] = Counter()
         self._trained_parameters: set[Leaf] = set()
         # The calls that also built an optimized parameter, or that run the model: too wide to be blamed.
         self._too_wide: set[Stack] = set()
+        self._latest: Backward | None = None
 
     @handles(Backward)
     def backward_ended(self, backward: Backward) -> None:
         loose = [leaf for leaf in backward.reached if not leaf.optimizers and _is_loose(leaf)]
-        if waiting := {each for leaf in backward.reached for each in leaf.optimizers if not each.has_stepped}:
-            self._unstepped.update(waiting)
-            self._unstepped = Counter({each: n for each, n in self._unstepped.items() if not each.has_stepped})
+        self._latest = backward if backward.reached else self._latest
         self._withdraw_trained()
         if not loose:
             return
@@ -88,17 +96,18 @@ class NotOptimized(Detector):
         tended = {*self.context.history.held_leaves(), *filter(_is_tended, backward.reached)}
         running = {backward.stack, *(call.stack for call in ancestors(backward.roots) if call.first < call.last)}
         self._too_wide |= {s[at:] for s in running | {leaf.made_at for leaf in tended} for at in range(len(s))}
-        rebuilt, began = set(), _first_use(backward, self.context)
+        rebuilt, began = set(), first_use(backward, self.context.history)
         for leaf in leaves:
             outwards = [leaf.made_at[at:] for at in range(len(leaf.made_at)) if leaf.made_at[at:] not in self._too_wide]
             # One that is made during training is blamed on its own line, not on the call of the model.
             is_new = leaf.made_clock > began
             stack = leaf.made_at if is_new or not outwards else outwards[-1]
-            group = self._known[leaf] = self._groups.setdefault(stack[:1], _LeftOut(stack, backward))
+            group = self._known[leaf] = self._groups.setdefault(_statement_at(stack[:1]), _LeftOut(stack, backward))
             if is_new and group.leaves and group not in rebuilt and group.backward is not backward:
                 group.was_used |= any(old.read_clock or _is_tended(old) for old in group.leaves)
                 group.leaves, group.checksums, group.rebuilds = [], Checksums(), group.rebuilds + 1
             rebuilt.add(group)
+            group.is_several_calls |= stack[:1] != group.stack[:1]
             if len(group.leaves) < _MOST_LEAVES:
                 group.leaves.append(leaf)
         for group in rebuilt:
@@ -139,7 +148,7 @@ class NotOptimized(Detector):
         updated = {dropped.latest.leaf.made_at for dropped in self._dropped.values()}
         if not leaves or any(leaf.made_at in updated for leaf in leaves):
             return None
-        if group.rebuilds >= _AT_EXIT - 1:
+        if group.rebuilds >= AT_EXIT - 1:
             return None if group.was_used else _tell_rebuilt(group)
         if group.checksums.may_have_changed(live):
             return None
@@ -151,37 +160,49 @@ class NotOptimized(Detector):
         names, optimizer = leaves_words(leaves, self.context), getattr(self.context.history.latest_applied, "by", None)
         sources = {source() for leaf in leaves for source in self._sources.get(leaf, ())}
         replaced = isinstance(optimizer, Optimizer) and _have_replaced(leaves, sources, optimizer)
+        idle = self._idle_optimizer(leaves)
+        replaced |= idle is not None and idle.made_clock < leaves[0].made_clock and _is_trainable(idle, self.context)
+        if idle is not None and not replaced and plain_container(innermost(group.stack)) is None:
+            loose = [leaf for leaf in group.backward.reached if _is_loose(leaf)]
+            return tell_nothing_to_train(idle, loose, group.backward, self.context)
+        optimizer = idle or optimizer
         # A network that only judges one tensor, as in style transfer, is meant to stay as it is.
         is_judge = len(self._trained_parameters) < min(len(leaves), 2)
         is_fresh = not is_judge and not any(leaf.is_given for leaf in leaves)
-        if not replaced and not is_fresh:
+        if not (replaced or is_fresh or idle):
             if any(leaf.read_clock for leaf in leaves):
                 return None
             message = f"nothing uses the gradients of {names}; `requires_grad_(False)` would save their cost"
             return Story(NAME, message, group.stack, None, "note").finding
         message = f"gradients reach {names}, but no optimizer holds them"
-        story = Story(NAME, message, group.stack, group.backward.step, "warning")
-        made = group.stack, f"this builds {counted(len(leaves), 'parameter')}"
+        built = innermost(group.stack)
+        built = built.whole_statement() if group.is_several_calls else built
+        story = Story(NAME, message, built, group.backward.step, "warning")
+        made = built, f"this builds {counted(len(leaves), 'parameter')}"
         if isinstance(optimizer, Optimizer) and optimizer.made_clock < leaves[0].made_clock:
             story.then(optimizer.made_at, "the optimizer takes the parameters that exist now").then(*made)
         else:
             story.then(*made).then(getattr(optimizer, "made_at", ()), "the optimizer is not given them")
         story.then(group.backward.stack, f"this has given them gradients in {counted(group.evidence, 'step')}")
+        _note_layers(story, leaves, self.context)
+        _suggest_registering(story, group, optimizer)
         if replaced:
             story.note("the optimizer still holds what they replaced, which gets no gradient")
-        _suggest_registering(story, group, optimizer)
-        return story.help("if they are meant to stay as they are, call `requires_grad_(False)` on them").finding
+        elif idle is None:
+            story.help("if they are meant to stay as they are, call `requires_grad_(False)` on them")
+        return story.finding
+
+    def _idle_optimizer(self, fed: Sequence[Leaf]) -> Optimizer | None:
+        optimizers = list(self.context.history.optimizers.values())
+        return next((each for each in optimizers if has_nothing_to_train(each, fed, self.context)), None)
 
     def finish(self) -> None:
         self._withdraw_trained()
-        for optimizer, passes in self._unstepped.items():
-            fed = [leaf for leaf in optimizer.leaves if leaf.grad_clock]
-            is_unused = not any(leaf.applied or leaf.written_clock or leaf.read_clock for leaf in fed)
-            if passes >= _AT_EXIT and not optimizer.has_stepped and is_unused and self.context.history.latest_applied:
-                began = _first_use(self.context.history.backwards[-1], self.context)
-                # In a notebook, it may belong to an experiment that earlier cells have left behind.
-                if not running_cell(optimizer.made_at) or any(leaf.grad_clock > began for leaf in fed):
-                    self.context.report(_tell_unstepped(optimizer, fed, self.context))
+        super().finish()
+        # With no parameter left out, gradients reach only inputs, or parameters of an optimizer that is not stepped.
+        latest, history = self._latest, self.context.history
+        if latest and not self._groups and history.step >= AT_EXIT and (idle := self._idle_optimizer(())):
+            self.context.report(tell_nothing_to_train(idle, latest.reached, latest, self.context))
 
 
 def _is_tended(leaf: Leaf) -> bool:
@@ -192,12 +213,23 @@ def _is_loose(leaf: Leaf) -> bool:
     return leaf.is_parameter and bool(leaf.made_at) and not _is_tended(leaf)
 
 
-def _first_use(backward: Backward, context: Context) -> int:
-    """When training began, as far as known. In a notebook it begins again with each cell."""
-    cell = running_cell(backward.stack)
-    passes = (each for each in context.history.backwards if running_cell(each.stack) == cell)
-    earlier = next((each for each in passes if each is not backward), None)
-    return earlier.clock if earlier else backward.clock
+def _is_trainable(optimizer: Optimizer, context: Context) -> bool:
+    return any(map(context.live.is_trainable, optimizer.leaves))
+
+
+@lru_cache(maxsize=1024)
+def _statement_at(stack: Stack) -> Hashable:
+    place = innermost(stack).whole_statement().place
+    return place.file, place.line
+
+
+def _note_layers(story: Story, leaves: list[Leaf], context: Context) -> None:
+    """The headline names only the first few parameters."""
+    names = context.names.of_leaves(sorted(leaves, key=lambda leaf: leaf.made_clock)) if len(leaves) > 3 else {}
+    layers = [f"`{layer}`" for layer in dict.fromkeys(name.rpartition(".")[0] for name in names.values()) if layer]
+    if len(layers) > 1:
+        more = f" and {len(layers) - _LAYERS_SHOWN} more" if len(layers) > _LAYERS_SHOWN else ""
+        story.note(f"their layers: {', '.join(layers[:_LAYERS_SHOWN])}{more}")
 
 
 def _have_replaced(leaves: list[Leaf], sources: set[Leaf | None], optimizer: Optimizer) -> bool:
@@ -227,14 +259,6 @@ def _suggest_registering(story: Story, group: _LeftOut, optimizer: object) -> No
         story.help("pass them to the optimizer too")
 
 
-def _tell_unstepped(optimizer: Optimizer, leaves: list[Leaf], context: Context) -> Finding:
-    message = f"gradients reach {leaves_words(leaves, context)}, but their optimizer never steps"
-    severity: Severity = "note" if any(leaf.is_given for leaf in leaves) else "warning"
-    story = Story(NAME, message, optimizer.made_at, None, severity)
-    story.then(optimizer.made_at, f"this {optimizer.name} holds them")
-    return story.help("call its `step()` after backward").finding
-
-
 def _tell_rebuilt(group: _LeftOut) -> Finding:
     made = group.leaves[0].made_at
     message = "these parameters are built again in each step, so they never learn"
@@ -261,6 +285,10 @@ RULE = Rule(
         optimizer was made. It also sees `w = w - lr * w.grad`, which binds a name and changes no parameter.
 
         It is a warning after 8 steps, or after 3 if the run ends there. It is withdrawn if they are trained later.
+
+        The rule also warns of an optimizer that holds another model than the one that runs, or only frozen
+        parameters; of one that gets gradients and never steps; and of one that stops stepping, for 30 passes and four
+        times its longest wait, while the backward that fed it goes on.
     """,
     example="""
         class Net(nn.Module):
@@ -286,7 +314,7 @@ RULE = Rule(
     """,
     cannot_see="Plain tensors that require grad and are never updated: they look just like inputs.",
     detector=NotOptimized,
-    sensors=("gradients", "origins", "out_of_place_updates"),
+    sensors=("gradients", "origins", "out_of_place_updates", "step_signatures"),
     supersedes=("gradient-cut",),
     repair_check=RepairCheck.TRAINS_MORE,
 )

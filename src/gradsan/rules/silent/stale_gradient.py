@@ -17,7 +17,8 @@ NAME = "stale-gradient"
 _PATIENCE = 3
 # Below this share, lost passes are skipped steps or the remainder of an epoch.
 _LOST_SHARE = 0.4
-_NEVER_STEPPED = 50
+# Steps in a row with lost passes that count whatever the share, as when the fault begins late.
+_LONG_STREAK = 10
 _MOST_WAITING, _MOST_FATES = 64, 2048
 _CLEAR = "clear the gradients"
 
@@ -27,7 +28,8 @@ class _Fate:
     """What became of the gradients of one pass."""
 
     is_used: bool = False
-    cleared_at: Stack = ()
+    # Where they were first cleared, by the optimizer of the cleared leaves.
+    cleared_at: dict[Optimizer | None, Stack] = field(default_factory=dict)
     # The `by` of each update that applied them, with the last such update's clock.
     applied_by: dict[object, int] = field(default_factory=dict)
 
@@ -46,24 +48,41 @@ class _Lost(Suspect):
     """A call of backward. The evidence is the number of its passes that were cleared unused."""
 
     latest: Backward
+    # What cleared the latest one, and the optimizer of the leaves that it cleared.
     cleared_at: Stack = ()
+    owner: Optimizer | None = None
     passes: int = 0
     steps: set[int] = field(default_factory=set)
+    # Since two passes in a row were used: how many there were, how many were lost, and each step's first lost one.
+    recent: int = 0
+    recent_lost: int = 0
+    streak: list[Backward] = field(default_factory=list)
+    was_used: bool = False
+
+    @property
+    def is_frequent(self) -> bool:
+        return self.evidence >= _LOST_SHARE * self.passes
 
     def is_ripe(self, *, at_exit: bool) -> bool:
-        is_enough = self.evidence >= (_PATIENCE if at_exit else _NEVER_STEPPED) and _is_never_stepped(self.latest)
-        return is_enough or (not at_exit and len(self.steps) >= _PATIENCE)
+        is_enough = (self.is_frequent and len(self.steps) >= _PATIENCE) or len(self.streak) >= _LONG_STREAK
+        if at_exit or not is_enough:
+            return False
+        # Where an optimizer does not step, its clearing is not at fault: that is a matter for `not-optimized`.
+        held = {leaf.optimizers[-1] for leaf in self.latest.reached if leaf.optimizers}
+        return all(optimizer.stepped_clock > self.streak[0].clock for optimizer in held)
 
 
 class StaleGradient(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._mixed = Suspects[_Mixed](self, lambda mixed: mixed.tell())
-        self._lost = Suspects[_Lost](self, lambda lost: _tell_lost(lost, context))
+        self._lost = Suspects[_Lost](self, _tell_lost)
         # By the pass's clock, for the latest ones.
         self._fates: dict[int, _Fate] = {}
         self._first_seen: dict[Stack, int] = {}
         self._waiting: list[Backward] = []
+        # The optimizer that last stepped with no new gradient to apply.
+        self._starved: Optimizer | None = None
 
     def _fate(self, backward: Backward) -> _Fate:
         if len(self._fates) > _MOST_FATES:
@@ -88,7 +107,8 @@ class StaleGradient(Detector):
     @handles(GradientsCleared)
     def cleared(self, event: GradientsCleared) -> None:
         for fate in map(self._fate, event.passes):
-            fate.cleared_at = fate.cleared_at or (() if fate.is_used else event.stack)
+            if not fate.is_used and event.stack:
+                fate.cleared_at.setdefault(next(reversed(event.leaf.optimizers), None), event.stack)
 
     @handles(Applied)
     def applied(self, event: Applied) -> None:
@@ -96,6 +116,8 @@ class StaleGradient(Detector):
             # The pass was meant for this optimizer but did not reach it, which is a matter for `gradient-cut`.
             self._waiting = [backward for backward in self._waiting if self._fate(backward).cleared_at]
         passes = passes_in(event.leaves)
+        if not passes and isinstance(event.by, Optimizer):
+            self._starved = event.by
         if len(passes) > 1:
             self._check_sums([leaf for leaf in event.leaves if len(leaf.contributions) > 1], event)
         for fate in map(self._fate, passes):
@@ -149,28 +171,30 @@ class StaleGradient(Detector):
             fate = self._fate(backward)
             trained = [] if fate.is_used else [leaf for leaf in backward.reached if leaf.optimizers or leaf.applied]
             if fate.is_used:
-                self._settle(backward, ())
+                self._settle(backward)
             elif not fate.cleared_at or backward in passes_in(trained):
                 self._waiting.append(backward)
             elif trained:
-                self._settle(backward, fate.cleared_at)
+                # In a GAN, the critic's optimizer rightly clears what the generator's loss has left on it.
+                owner = self._starved if self._starved in fate.cleared_at else next(iter(fate.cleared_at))
+                self._settle(backward, fate.cleared_at[owner], owner)
 
-    def _settle(self, backward: Backward, lost_at: Stack) -> None:
+    def _settle(self, backward: Backward, lost_at: Stack = (), owner: Optimizer | None = None) -> None:
         lost = self._lost.get(backward.stack) or self._lost.setdefault(backward.stack, _Lost(backward))
-        lost.passes += 1
+        lost.passes, lost.recent = lost.passes + 1, lost.recent + 1
         if lost_at:
-            lost.evidence, lost.latest, lost.cleared_at = lost.evidence + 1, backward, lost_at
+            lost.evidence, lost.recent_lost = lost.evidence + 1, lost.recent_lost + 1
+            lost.latest, lost.cleared_at, lost.owner, lost.seen_step = backward, lost_at, owner, backward.step
             if len(lost.steps) < _PATIENCE:
                 lost.steps.add(backward.step)
-        if lost.is_judged and lost.evidence < _LOST_SHARE / 2 * lost.passes:
-            self._lost.withdraw(lost, may_return=True)
-        elif lost_at and lost.evidence >= _LOST_SHARE * lost.passes:
-            lost.seen_step = backward.step
+            if len(lost.streak) < _LONG_STREAK and not (lost.streak and lost.streak[-1].step == backward.step):
+                lost.streak.append(backward)
             self._lost.review(lost)
-
-
-def _is_never_stepped(backward: Backward) -> bool:
-    return not any(leaf.applied or leaf.written_clock for leaf in backward.reached)
+        elif lost.was_used:
+            lost.recent, lost.recent_lost, lost.streak = 0, 0, []
+            if lost.is_judged and lost.evidence < _LOST_SHARE / 2 * lost.passes:
+                self._lost.withdraw(lost, may_return=True)
+        lost.was_used = not lost_at
 
 
 def _lies_after(leaves: Sequence[Leaf], server: Optimizer, backward: Backward) -> bool:
@@ -219,18 +243,15 @@ def _tell_leftover(
     return story.finding
 
 
-def _tell_lost(lost: _Lost, context: Context) -> Finding:
+def _tell_lost(lost: _Lost) -> Finding:
     backward, clear = lost.latest, innermost(lost.cleared_at)
-    message = f"this clears gradients that nothing has used: {lost.evidence} of {lost.passes} backward passes were lost"
+    share = f"{lost.evidence} of {lost.passes}" if lost.is_frequent else f"{lost.recent_lost} of the last {lost.recent}"
+    message = f"this clears gradients that nothing has used: {share} backward passes were lost"
     story = Story(NAME, message, clear, backward.step, "warning")
     story.then(backward.stack, "this computes the gradients").then(clear, "this clears them before any update")
-    applied = next((leaf.applied for leaf in backward.reached if leaf.applied), None)
-    update = next((u for u in reversed(context.history.updates) if u.optimizer in backward.reached[0].optimizers), None)
-    step = applied or update
-    if step is None:
-        story.note(f"nothing has updated {leaves_words(backward.reached, context)}")
-        return story.help("call the optimizer's `step()` after backward").finding
-    story.help("clear them once for each update, after it", "clear-after-step", clear, step.stack, goal=_CLEAR)
+    by_hand = (leaf.applied.stack for leaf in backward.reached if leaf.applied)
+    step = lost.owner.stepped_at if lost.owner else next(by_hand, ())
+    story.help("clear them once for each update, after it", "clear-after-step", clear, step, goal=_CLEAR)
     return story.help("clear them once for each update, before its first backward", goal=_CLEAR).finding
 
 
@@ -257,10 +278,10 @@ RULE = Rule(
     leaves_alone="""
         Several passes before one update. Gradients that are read and then cleared: attacks, sharpness probes, hooks,
         steps that a scaler skips. Gradients that you scale by hand to carry them over. Pile-up on tensors that nothing
-        updates. Lost passes that are under 40% of those from their line. Shared parameters that several losses feed
-        in one round get a note.
+        updates. Lost passes that are under 40% of those from their line, for fewer than 10 steps in a row. Shared
+        parameters that several losses feed in one round get a note.
     """,
     cannot_see="Reads and updates inside compiled code. Two `step()` calls with no backward between them.",
     detector=StaleGradient,
-    sensors=("gradients",),
+    sensors=("gradients", "step_signatures"),
 )

@@ -101,6 +101,22 @@ class Culprit:
     maker: Value | None
     values: BadValues | None = None
 
+    @property
+    def was_handed(self) -> bool:
+        """Whether its input was not finite already."""
+        return self.values is not None and self.values.value in {"NaN", "Inf", "-Inf"}
+
+
+@dataclass(frozen=True, eq=False)
+class Birth:
+    """A call outside the graph whose result is not finite."""
+
+    call: Value
+    kind: Literal["NaN", "Inf"]
+    is_inferred: bool = False
+    # It only holds the NaN, which came from outside PyTorch or from a call that was not seen.
+    is_data: bool = False
+
 
 @dataclass(frozen=True, eq=False)
 class NonFinite:
@@ -109,12 +125,14 @@ class NonFinite:
     backward: Backward
     # The node that was given finite gradients and passed on others.
     first: Culprit
-    # The earlier operation whose result was already not finite, if any.
+    # The oldest operation on the way that made a NaN or Inf in forward, or else was handed one.
     origin: Culprit | None
     leaves: Sequence[Leaf] = ()
     kind: Literal["NaN", "Inf"] = "NaN"
     # The pass was not watched node by node, so `first` is the likeliest one.
     is_inferred: bool = False
+    is_loss_finite: bool = True
+    birth: Birth | None = None
 
 
 @dataclass(frozen=True, eq=False)

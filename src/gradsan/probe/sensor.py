@@ -34,6 +34,9 @@ class Sensor:
     def computed(self, value: Value) -> None:
         """A call took a marked value."""
 
+    def computed_without_graph(self, value: Value) -> None:
+        """A call made a tensor that does not require grad."""
+
     def added_to_graph(self, inputs: tuple[Value, ...], stack: Stack) -> None:
         """Such a call made a node, and all its results are recorded."""
 
@@ -66,6 +69,9 @@ class Sensor:
 
     def close_pass_starting(self, run: Pass) -> None:
         """Its graph has been walked, and values may be read."""
+
+    def routine_pass_starting(self, roots: Any) -> None:
+        """In a light step. Emptying `Tier.routine` has `light_pass_starting` called after all."""
 
     def light_pass_starting(self, run: Pass) -> None:
         """In a light step. Left out once passes of that shape are routine."""

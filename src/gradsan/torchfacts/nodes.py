@@ -22,8 +22,8 @@ STAYS_FINITE = VIEWS | name_set("""
 """)
 # Their derivatives have a pole that ordinary data can hit.
 SINGULAR = ("Sqrt", "Acos", "Asin", "Log", "Log2", "Log10", "Log1P", "Rsqrt", "Atan2", "Acosh", "Atanh", "Reciprocal")
-# The makers of a NaN or Inf, most likely first.
-LIKELY_NONFINITE = (*SINGULAR, "Pow", "Div", "Std", "Exp", "Softmax", "LogSoftmax", "Logsumexp")
+# The makers of a NaN or Inf in a gradient, most likely first. The first few do it while their own value is finite.
+LIKELY_NONFINITE = ("Sqrt", "Acos", "Asin", "Pow", "Std", *SINGULAR, "Div", "Exp", "Softmax", "LogSoftmax", "Logsumexp")
 
 # For each saved tensor that only some gradients read: the edges that do.
 _FIRST, _SECOND, _NONE = (0,), (1,), ()

@@ -58,6 +58,12 @@ ADDING = name_set("add add_ __iadd__ __radd__")
 SUBTRACTING = name_set("sub sub_ __isub__ rsub __rsub__")
 SCALING = name_set("mul mul_ __imul__ div div_ __itruediv__")
 COMPARISONS = name_set("gt ge lt le eq ne __eq__ __ne__ isnan isfinite isinf")
+# These can make a NaN or Inf from ordinary data, most likely first.
+MAKING_NONFINITE = (
+    *("std", "var", "std_mean", "var_mean", "div", "div_", "__itruediv__", "__rdiv__", "true_divide", "log", "log_"),
+    *("log2", "log10", "log1p", "sqrt", "sqrt_", "rsqrt", "reciprocal", "acos", "asin", "atanh", "softmax"),
+    *("log_softmax", "exp", "mean"),
+)
 HOOKING = name_set("register_hook retain_grad")
 AUTOGRAD_PROPERTIES = name_set("get.grad set.grad delete.grad set.data set.requires_grad")
 IN_PLACE_OPERATORS = name_set("""

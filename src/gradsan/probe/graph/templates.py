@@ -4,11 +4,13 @@ from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
 from gradsan.history.log import History
-from gradsan.history.values import Backward, Stack, Value
+from gradsan.history.values import Backward, Mark, Stack, Value
 from gradsan.probe.graph.walk import Walk
 
 _MOST_TEMPLATES = 64
 _MOST_ALIGNED = 1000
+# On a stand-in: the call in the closely watched step.
+COUNTERPART = Mark[Value]()
 
 
 @dataclass
@@ -67,7 +69,7 @@ def _stand_in(maker: Value, stack: Stack, sequence: int, step: int) -> Value:
     value = Value(_Gone())
     value.op, value.stack, value.inputs, value.tracked = maker.op, stack, (), True
     value.first, value.last, value.clock, value.step = sequence, sequence + 1, maker.clock, step
-    value.setup, value.grad_off, value.leaf, value.marks = maker.setup, None, None, None
+    value.setup, value.grad_off, value.leaf, value.marks = maker.setup, None, None, {COUNTERPART: maker}
     return value
 
 

@@ -1,5 +1,6 @@
 """Says at which values an operation, or its derivative, is not finite. Expects `private.unobserved`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -57,6 +58,12 @@ def _from_result(name: str, values: BadValues | None) -> BadValues | None:
 def undefined_in_forward(node: Any) -> tuple[bool, BadValues | None]:
     """Whether the node's forward turned finite inputs into NaN or Inf, as far as its saved tensors show."""
     name, saved = name_of(node), _saved(node)
+    if name == "Var" and (tensor := saved.get("self")) is not None:
+        dims = private.saved_option(node, "dim") or range(tensor.dim())
+        # A negative dimension is saved as an unsigned number.
+        count = math.prod(tensor.shape[dim if dim < tensor.dim() else dim - 2**64] for dim in dims)
+        is_single = count == 1 and private.saved_option(node, "correction") != 0
+        return is_single, BadValues("a single value", tensor.numel(), tensor.numel()) if is_single else None
     if name in _UNDEFINED and (tensor := saved.get(_UNDEFINED[name][0])) is not None:
         values = _at(tensor, _UNDEFINED[name][1](tensor))
         return values is not None, values
@@ -70,6 +77,12 @@ def undefined_in_forward(node: Any) -> tuple[bool, BadValues | None]:
     # A masked class has a log-probability of -Inf by design.
     values = _at(result, result.isnan() if name == "LogSoftmax" else ~result.isfinite())
     return values is not None, _from_result(name, values)
+
+
+def nan_inputs(node: Any) -> BadValues | None:
+    """The NaN among the inputs that a node has saved."""
+    inputs = (tensor for slot, tensor in _saved(node).items() if not slot.startswith("result"))
+    return next(filter(None, (_at(tensor, tensor.isnan()) for tensor in inputs)), None)
 
 
 def has_nan(gradient: Tensor) -> bool:

@@ -12,6 +12,8 @@ from gradsan.history.values import Leaf
 from gradsan.probe import private
 from gradsan.probe.state.tensors import is_readable
 
+# Taken before the light tier wraps it.
+_item = Tensor.item
 _PROJECTED, _CHUNK = 1 << 16, 1 << 20
 _PRIME = 2_147_483_647
 # Stacking fewer CPU scalars than this costs more than reading them one by one.
@@ -79,6 +81,24 @@ def summarize(tensors: Iterable[Any], *measures: str) -> list[Summary | None]:
         chosen = [t.detach() if may_read and t is not None and is_readable(t) and t.numel() else None for t in tensors]
         numbers = iter(fetch([_MEASURES[name](t) for t in chosen if t is not None for name in measures]))
     return [None if t is None else Summary(**{name: next(numbers) for name in measures}) for t in chosen]
+
+
+def total_of(tensor: Any) -> Tensor | None:
+    """The sum of a real floating-point tensor, left on its device. Expects overrides to be switched off."""
+    if tensor is None or not (tensor.is_floating_point() and is_readable(tensor) and private.may_read_values()):
+        return None
+    with private.without_dispatch():
+        return Tensor.sum(tensor, dtype=None if tensor.element_size() >= 4 else torch.float32)
+
+
+def is_loss_finite(roots: Any) -> bool:
+    """For a light pass, so a loss that is on a device, or that is not one number, counts as finite."""
+    loss = roots[0] if roots else None
+    if type(loss) is not Tensor or not loss.is_cpu or loss.dim() or not private.may_read_values():
+        return True
+    with private.without_dispatch():
+        number = _item(loss)
+    return bool(number - number == 0)
 
 
 def nonfinite_among(tensors: Iterable[Any]) -> list[int]:

@@ -8,24 +8,26 @@ from typing import Any
 
 import torch
 
-from gradsan.history.evidence import BadValues, Culprit, NonFinite, NonFiniteWeights
+from gradsan.history.evidence import BadValues, Birth, Culprit, NonFinite, NonFiniteWeights
 from gradsan.history.log import History
 from gradsan.history.tracing import breadth_first, makers_behind
-from gradsan.history.values import Backward, Leaf, Stack
+from gradsan.history.values import Backward, Leaf, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import is_singular, name_of, stays_finite
 from gradsan.probe.graph.risks import Risks, risky_nodes
-from gradsan.probe.graph.templates import Templates
+from gradsan.probe.graph.templates import COUNTERPART, Templates
 from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_graph
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
-from gradsan.probe.read.domains import has_nan, singular_inputs, undefined_in_forward
-from gradsan.probe.read.summaries import are_gradients_finite, nonfinite_among, summarize
+from gradsan.probe.read.births import Births
+from gradsan.probe.read.domains import has_nan, nan_inputs, singular_inputs, undefined_in_forward
+from gradsan.probe.read.summaries import are_gradients_finite, is_loss_finite, nonfinite_among, summarize
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import Tensors, gradient_of, values_of
 from gradsan.probe.state.threads import Threads
 from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.nodes import LIKELY_NONFINITE
+from gradsan.torchfacts.operators import MAKING_NONFINITE
 
 # A hook on every node would double the time of a step, so later passes get them only where a NaN is likely.
 _FULLY_HOOKED_PASSES = 24
@@ -33,6 +35,7 @@ _FULLY_HOOKED_PASSES = 24
 _FULLY_HOOKED_WEIGHTS = 150_000_000
 _MOST_CULPRITS = 8
 _MOST_GRAPHS = 64
+_RISKY = frozenset(MAKING_NONFINITE)
 
 
 def _count_nonfinite(leaves: Sequence[Leaf]) -> dict[Leaf, int]:
@@ -49,12 +52,15 @@ class _Trace:
     # Set if `walk` covers only the newest nodes.
     roots: Any = None
     is_complete: bool = False
+    is_loss_finite: bool = True
     hooked: set[Any] = field(default_factory=set)
     # The children to which each node handed a NaN or Inf.
     tainted: dict[Any, list[Any]] = field(default_factory=dict)
     # With their bad inputs: the nodes that made one from finite gradients, and those whose forward made one.
     firsts: dict[Any, BadValues | None] = field(default_factory=dict)
     origins: dict[Any, BadValues | None] = field(default_factory=dict)
+    # Those whose forward was handed a NaN. Behind a finite loss that NaN is masked, and so is meant to be there.
+    handed: dict[Any, BadValues] = field(default_factory=dict)
     has_nan: bool = False
 
     def hook(self, nodes: Iterable[Any]) -> None:
@@ -82,6 +88,8 @@ class _Trace:
             is_undefined, values = undefined_in_forward(node)
             if is_undefined:
                 self.origins[node] = values
+            if not self.is_loss_finite and (values := nan_inputs(node)):
+                self.handed[node] = values
             if not nonfinite_among(incoming):
                 self.firsts[node] = singular_inputs(node, outgoing[bad[0]].detach())
                 self.has_nan |= has_nan(outgoing[bad[0]].detach())
@@ -93,6 +101,7 @@ class _Trace:
 @dataclass(eq=False)
 class NonFiniteGradients(Sensor):
     hooks_nodes = True
+    births: Births
     guard: Guard
     history: History
     outlet: Outlet
@@ -123,10 +132,15 @@ class NonFiniteGradients(Sensor):
         is_early = self._passes <= _FULLY_HOOKED_PASSES and self._weights < _FULLY_HOOKED_WEIGHTS
         if is_early:
             self._weights += sum(node.variable.numel() for node in run.walk.accumulators)
-        trace.is_complete = is_early or bool(nonfinite_among(r for r in run.roots if isinstance(r, torch.Tensor)))
+        trace.is_loss_finite = not nonfinite_among(root for root in run.roots if isinstance(root, torch.Tensor))
+        trace.is_complete = is_early or not trace.is_loss_finite
         if trace.is_complete or risks is None or risks.has_risky_nodes:
             trace.hook(run.walk.nodes if trace.is_complete else risky_nodes(run.walk))
         run.endings.append(lambda: self._conclude(run.backward, trace, risks))
+
+    def computed_without_graph(self, value: Value) -> None:
+        if value.op.name in _RISKY:
+            self.births.keep_total(value)
 
     def _assess(self, run: Pass) -> Risks | None:
         last = self._risks.get(run.backward.stack)
@@ -135,18 +149,29 @@ class NonFiniteGradients(Sensor):
             last = self._risks[run.backward.stack] = Risks.of(run.walk, self.tensors)
         return last
 
+    def routine_pass_starting(self, roots: Any) -> None:
+        if not (self._ruined or is_loss_finite(roots)):
+            self.tier.routine.clear()
+
     def light_pass_starting(self, run: Pass) -> None:
-        """A light pass can afford hooks on the singular nodes near the loss, and a look at a few gradients."""
+        """A light pass can afford a look at the loss and a few gradients, and hooks on singular nodes near the loss."""
         self.weights_updated()
         risks = self._risks.get(run.backward.stack)
-        if risks and risks.reach and not (self._ruined or run.backward.outer or self.tier.met_deep_graph):
+        may_walk = not (self._ruined or run.backward.outer or self.tier.met_deep_graph)
+        if may_walk and not is_loss_finite(run.roots):
+            # Only now, before backward frees them, do the saved tensors show where it began.
+            run.walk = walk_graph(map(node_of, run.roots))
+            trace = _Trace(self.guard, run.walk, is_complete=True, is_loss_finite=False)
+            trace.hook(run.walk.nodes)
+        elif may_walk and risks and risks.reach:
             run.walk = walk_graph(map(node_of, run.roots), risks.reach)
             trace = _Trace(self.guard, run.walk, run.roots)
             trace.hook(filter(is_singular, run.walk.nodes))
-            run.endings.append(lambda: self._after_light_pass(run.backward, trace, risks) if trace.firsts else None)
-        elif self._pending:
+        else:
             # That also keeps the pass from becoming routine.
-            run.endings.append(self.weights_updated)
+            run.endings += [self.weights_updated] * bool(self._pending)
+            return
+        run.endings.append(lambda: self._after_light_pass(run.backward, trace, risks) if trace.firsts else None)
 
     def pass_ended(self, backward: Backward, roots: Any) -> None:
         risks = self._risks.get(backward.stack)
@@ -155,7 +180,7 @@ class NonFiniteGradients(Sensor):
         if backward.accumulates and not (backward.outer or self.tier.met_deep_graph):
             self._after_light_pass(backward, _Trace(self.guard, walk_graph(map(node_of, roots))), risks)
 
-    def _after_light_pass(self, backward: Backward, trace: _Trace, risks: Risks) -> None:
+    def _after_light_pass(self, backward: Backward, trace: _Trace, risks: Risks | None) -> None:
         self.templates.infer(backward, trace.walk)
         backward.reached = [self.tensors.leaf_of(node.variable) for node in trace.walk.accumulators]
         self._conclude(backward, trace, risks)
@@ -189,10 +214,22 @@ class NonFiniteGradients(Sensor):
         for node, values in islice(trace.firsts.items(), _MOST_CULPRITS):
             reached = trace.downstream(node)
             first = Culprit(node.name(), makers.get(private.sequence_of(node)), values)
-            oldest = min((each for each in reached if each in trace.origins), key=private.sequence_of, default=None)
-            origin = oldest and Culprit(oldest.name(), makers.get(private.sequence_of(oldest)), trace.origins[oldest])
+            known = trace.origins | trace.handed
+            oldest = min((each for each in reached if each in known), key=private.sequence_of, default=None)
+            origin = oldest and Culprit(oldest.name(), makers.get(private.sequence_of(oldest)), known[oldest])
+            birth = None if trace.is_loss_finite else self._birth_behind(origin or first)
             leaves = [self.tensors.leaf_of(each.variable) for each in reached if type(each) is private.ACCUMULATOR]
-            self._await(NonFinite(backward, first, origin, kind="NaN" if trace.has_nan else "Inf"), leaves)
+            found = NonFinite(backward, first, origin, (), "NaN" if trace.has_nan else "Inf")
+            self._await(replace(found, is_loss_finite=trace.is_loss_finite, birth=birth), leaves)
+
+    def _birth_behind(self, culprit: Culprit) -> Birth | None:
+        if culprit.maker is None:
+            return None
+        counterpart = COUNTERPART.on(culprit.maker)
+        birth = self.births.behind(counterpart or culprit.maker, is_counterpart=counterpart is not None)
+        # An operation that explains the NaN by itself gives way only to a proof.
+        is_proven = birth is not None and birth.kind == "NaN" and not (birth.is_inferred or birth.is_data)
+        return birth if is_proven or culprit.was_handed else None
 
     def _infer(self, backward: Backward, walk: Walk) -> None:
         """With no hook on the guilty node, choose the likeliest of those that lead to the bad gradients alone."""

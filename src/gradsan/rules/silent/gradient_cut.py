@@ -259,8 +259,8 @@ def _tell_starved(suspect: _Cut, context: Context) -> Finding:
     if cut.op.name == REENTRANT:
         return checkpoint_mismatch.tell_no_input(cut, leaves, backward.stack, "warning", context)
     # That is a common way to hold a pretrained part still.
-    is_deliberate = (cut.op.name in DETACHING or switch_of(cut)) and all(leaf.is_given for leaf in leaves)
-    is_deliberate = is_deliberate if suspect.late_step is None else switch_of(cut)
+    is_held = (cut.op.name in DETACHING or switch_of(cut)) and all(leaf.is_given for leaf in leaves)
+    is_deliberate = is_held if suspect.late_step is None else switch_of(cut)
     severity: Severity = "note" if is_deliberate and context.history.has_trained else "warning"
     when = "" if suspect.late_step is None else f" from step {suspect.late_step} on"
     reason = "grad is switched off" if switch_of(cut) else cut_words(cut)

@@ -6,6 +6,7 @@ in the machine's speed hits all alike, and each adds up the CPU time of its step
 
 import argparse
 import compileall
+import math
 import multiprocessing
 import os
 import resource
@@ -30,6 +31,7 @@ WORKLOADS = {
     "cnn": (400, 1.05, 1.2),
     "transformer": (400, 1.05, 1.3),
     "distilgpt2": (60, 1.05, 1.3),
+    "many_tensors": (60, 1.5, math.inf),
 }
 VARIANTS = ("plain", "anomaly", "default", "every-step")
 TURNS = 200

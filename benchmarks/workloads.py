@@ -105,6 +105,10 @@ def many_parameters(steps, tick, count):
     train(model, loss_of, steps, tick, clips=True)
 
 
+def many_tensors(steps, tick):
+    many_parameters(steps, tick, 5000)
+
+
 def many_findings(steps, tick, count):
     """Each line of the loss has a hidden write of its own."""
     lines = "".join("h = torch.tanh(layer(h)); h.data.mul_(0.5)\n" for _ in range(count))

@@ -64,6 +64,9 @@ class Sensor:
     def grads_cleared(self, leaves: Sequence[Leaf]) -> None:
         """By an optimizer's `zero_grad`."""
 
+    def grads_clipped(self, leaves: Sequence[Leaf]) -> None:
+        """By `clip_grad_norm_`."""
+
     def hook_registered(self) -> None:
         """A tensor was given a hook, or told to retain its gradient."""
 

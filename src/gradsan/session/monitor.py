@@ -182,6 +182,7 @@ class Monitor:
         if was_close:
             history.turn_page()
             probe.sensors.step_ended()
+            self._schedule.count_records(history.step, history.tick())
         if not (self._threads.are_several or self._schedule.is_close(history.step, is_suspicious=is_suspicious)):
             if not probe.light.is_installed:
                 probe.watch_lightly()

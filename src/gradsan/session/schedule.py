@@ -3,6 +3,8 @@
 from gradsan.settings import Settings
 
 FIRST_STEPS = 48
+# Where each step makes very many calls, the first window ends sooner: after this many records, and this many steps.
+_FIRST_RECORDS, _FEWEST_FIRST_STEPS = 100_000, 10
 WINDOW, PERIOD = 4, 400
 # Suspicion and new code may prolong windows by this many steps, and by this share of the run.
 _ALLOWANCE, _SHARE = 600, 0.02
@@ -12,7 +14,7 @@ _SHORTEST_GAP, _LONGEST_GAP = 8, 400
 class Schedule:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._until = FIRST_STEPS
+        self._first_steps, self._until = FIRST_STEPS, 0
         self._spent = 0
         # For each kind of recurring news: the step from which it may open a window again, and the last gap.
         self._backoffs: dict[str, tuple[int, int]] = {}
@@ -24,11 +26,15 @@ class Schedule:
         if self._settings.watch_steps is not None:
             first, last = self._settings.watch_steps
             return first <= step <= last
-        if step < FIRST_STEPS or step % PERIOD < WINDOW:
+        if step < self._first_steps or step % PERIOD < WINDOW:
             return True
         is_granted = (is_suspicious or step < self._until) and self._has_allowance(step)
         self._spent += is_granted
         return is_granted
+
+    def count_records(self, step: int, clock: int) -> None:
+        if clock > _FIRST_RECORDS and step >= _FEWEST_FIRST_STEPS:
+            self._first_steps = min(self._first_steps, step)
 
     def start_afresh(self, step: int) -> None:
         self._until, self._spent = step + FIRST_STEPS, 0

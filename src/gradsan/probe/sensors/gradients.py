@@ -142,6 +142,9 @@ class Gradients(Sensor):
         for leaf in leaves:
             leaf.contributions = []
 
+    def grads_clipped(self, leaves: Sequence[Leaf]) -> None:
+        self.outlet.emit(GradientsRead(tuple(passes_in(leaves))))
+
     def written(self, write: Write, sources: tuple[Value, ...]) -> None:
         if sources:
             self._note_reads(sources)

@@ -157,7 +157,7 @@ class NonFiniteGradients(Sensor):
         """A light pass can afford a look at the loss and a few gradients, and hooks on singular nodes near the loss."""
         self.weights_updated()
         risks = self._risks.get(run.backward.stack)
-        may_walk = not (self._ruined or run.backward.outer or self.tier.met_deep_graph)
+        may_walk = not (self._ruined or run.backward.outer)
         if may_walk and not is_loss_finite(run.roots):
             # Only now, before backward frees them, do the saved tensors show where it began.
             run.walk = walk_graph(map(node_of, run.roots))
@@ -177,7 +177,7 @@ class NonFiniteGradients(Sensor):
         risks = self._risks.get(backward.stack)
         if not risks or self.tier.is_close or backward.reached or self._ruined or are_gradients_finite(risks.sentinels):
             return
-        if backward.accumulates and not (backward.outer or self.tier.met_deep_graph):
+        if backward.accumulates and not backward.outer:
             self._after_light_pass(backward, _Trace(self.guard, walk_graph(map(node_of, roots))), risks)
 
     def _after_light_pass(self, backward: Backward, trace: _Trace, risks: Risks | None) -> None:

@@ -147,4 +147,4 @@ del total
 print(text)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert "only the newest 9 nodes" in done.stdout
+    assert "only the newest 9,999 nodes" in done.stdout

@@ -7,7 +7,7 @@ from gradsan.history.failures import Node
 from gradsan.history.log import History
 from gradsan.probe import private
 from gradsan.probe.graph.snapshots import leaf_for, snapshot
-from gradsan.probe.graph.walk import DEEPEST, Walk, walk_graph
+from gradsan.probe.graph.walk import walk_graph
 from gradsan.probe.state.names import Names
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors, describe
@@ -21,9 +21,6 @@ _NO_GRAPH = "this tensor has no graph: it does not require grad"
 _BASE = (
     "this is the graph of the tensor's base: it is a view of written memory, and asking for its node could change it"
 )
-
-# The numbers of the roots whose graphs were too deep to walk to the end.
-_deep_roots: set[int] = set()
 
 
 def capture(tensor: Any) -> GraphData:
@@ -57,10 +54,10 @@ def _with_graph(tensor: Any, tensors: Tensors, names: Names) -> GraphData:
     if tensor.grad_fn is None:
         nodes = [Node("", 0, leaf=leaf_for(tensor, tensors))]
     else:
-        walk = _walk(tensor.grad_fn)
+        walk = walk_graph([tensor.grad_fn])
         nodes = snapshot(walk, tensors, makers)
         if walk.is_cut_off:
-            notes.append(f"only the newest {len(nodes):,} nodes are shown: going deeper could crash Python")
+            notes.append(f"only the newest {len(nodes):,} nodes are shown")
     faults = {
         node: FREED if saved.state == "freed" else overwritten(saved.name)
         for node in nodes
@@ -71,15 +68,3 @@ def _with_graph(tensor: Any, tensors: Tensors, names: Names) -> GraphData:
     graph.nodes[-1].description = describe(tensor)
     graph.notes += notes
     return graph
-
-
-def _walk(root: Any) -> Walk:
-    """The touched depth adds up over the looks at a growing graph, so from the third each gets half of the last."""
-    number = private.sequence_of(root)
-    earlier = sum(other < number for other in _deep_roots)
-    most = -1 if earlier < 2 else max(DEEPEST >> (earlier - 1), 1)
-    walk = walk_graph([root], most)
-    walk.is_cut_off |= len(walk.nodes) == most
-    if walk.is_cut_off:
-        _deep_roots.add(number)
-    return walk

@@ -1,6 +1,5 @@
 """The log that `GRADSAN_DEBUG=FILE` asks for: what gradsan decided, and each fault of its own that it swallowed."""
 
-import io
 import os
 import time
 import traceback
@@ -18,7 +17,7 @@ def start(environment: Mapping[str, str] = os.environ) -> str:
     asked = environment.get("GRADSAN_DEBUG", "")
     try:
         if asked:
-            io.FileIO(asked, "a").close()
+            open(asked, "ab").close()
     except OSError as error:
         raise InputError(f"GRADSAN_DEBUG: cannot write {asked}: {error.strerror}") from None
     _path = asked and os.path.abspath(asked)
@@ -27,8 +26,8 @@ def start(environment: Mapping[str, str] = os.environ) -> str:
 
 def log(message: str) -> None:
     if _path:
-        # One write keeps the lines of several processes apart. Not `open`, which a rerun redirects.
-        with suppress(OSError), io.FileIO(_path, "a") as file:
+        # One write keeps the lines of several processes apart.
+        with suppress(OSError), open(_path, "ab", buffering=0) as file:
             file.write(f"{time.strftime('%H:%M:%S')} [{os.getpid()}] {message}\n".encode(errors="backslashreplace"))
 
 

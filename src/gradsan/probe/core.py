@@ -9,6 +9,7 @@ from gradsan.history.log import History
 from gradsan.probe import private
 from gradsan.probe.graph.templates import Templates
 from gradsan.probe.guard import Guard
+from gradsan.probe.hooks.clipping import Clipping
 from gradsan.probe.hooks.constructors import Constructors
 from gradsan.probe.hooks.engine import Engine
 from gradsan.probe.hooks.functions import FunctionHooks
@@ -54,7 +55,17 @@ class Probe:
     def start(self) -> None:
         for loss, api in private.missing.items():
             self.guard.go_without(api, loss)
-        hooks: list[Any] = [Engine, Optimizers, Writes, Constructors, FunctionHooks, ModeScope, ModeStack, Profiler]
+        hooks: list[Any] = [
+            Engine,
+            Optimizers,
+            Clipping,
+            Writes,
+            Constructors,
+            FunctionHooks,
+            ModeScope,
+            ModeStack,
+            Profiler,
+        ]
         for hook in hooks + [SavedTensorHooks] * SavedTensorHooks.is_needed:
             self.guard.install(hook.subject, self.part(hook).install)
         # A hook stops the probe by undoing the patches.

@@ -62,7 +62,9 @@ class Engine(Part):
             stack, sequence = self.stacks.above(sys._getframe(2)), private.next_sequence()
             shape = self._previous[0], stack, sequence - self._previous[1], bool(args[2])
             if shape in self.tier.routine and not private.in_transform():
-                return self._run_routine(original, args, kwargs, stack, sequence, thread)
+                self.guard.run(self.sensors.routine_pass_starting, args[0])
+                if shape in self.tier.routine:
+                    return self._run_routine(original, args, kwargs, stack, sequence, thread)
         run = self.guard.run(self._begin, args, kwargs)
         if run is None:
             return original(*args, **kwargs)

@@ -101,6 +101,8 @@ class Calls(Part):
                     value.tracked = value.tracked and not op.aliases
                 if value.tracked and value.first == value.last and private.base_of(tensor) is None and tensor.is_leaf:
                     value.leaf = tensors.leaf_of(tensor, stack)
+                if not value.tracked:
+                    self.sensors.computed_without_graph(value)
                 if op.name in _WRAPPING and not inputs:
                     self.sensors.shared_with_array(value)
             if first < next_sequence() and any(source.marks for source in inputs):

@@ -15,8 +15,6 @@ class Tier:
     can_be_close: bool = True
     # The first whole step of the current window of close steps.
     close_since: int = 0
-    # Never set: no depth switches a check off.
-    met_deep_graph: bool = False
     # The shapes of the light passes at whose start no sensor has anything to do. A sensor may empty it.
     routine: set[object] = field(default_factory=set)
     # Each recorded call counts this down. The one that reaches 0 calls `review` with the program's frame.

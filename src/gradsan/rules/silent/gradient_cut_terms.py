@@ -124,6 +124,8 @@ def _numbers_added(call: Value, since: int, history: History) -> list[Value]:
     if len(call.inputs) != 1 or call.op.name not in ADDING | SUBTRACTING:
         return []
     escapes = [each for each in escapes_into([call], history, anywhere=True) if since < each.clock < call.clock]
-    earlier = [value for value in ancestors(call.inputs, across_cuts=False) if escapes and value.clock > since]
+    if not escapes:
+        return []
+    earlier = [value for value in ancestors(call.inputs, across_cuts=False) if value.clock > since]
     others = [value for value in earlier if value.op.name not in ADDING | SUBTRACTING]
     return [each for each in escapes if not any(v.clock > each.clock and flows(each.stack, v.stack) for v in others)]

@@ -2,11 +2,14 @@
 
 Each program is compared with a twin of the same length that has no fault, both under `gradsan run`. The times are
 medians of the differences, and the CPU time is that of all processes.
+
+Parsing costs by the syntax node. These files have 5 a line; PyTorch's `_meta_registrations.py` and the `trainer.py` of
+Transformers have 3 to 4.
 """
 
 import argparse
-import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,12 +25,8 @@ START = "import torch\nfrom torch import nn\nlayer = nn.Linear(4, 4)\nx, count, 
 
 def piece(number, write):
     """One 20th of the file: mostly arithmetic on Python numbers, which runs in no time, and one write."""
-    filler = [
-        f"n{number}_{at} = max(count + {at}, len(str(count))) % 7  # filler\n"
-        if at % 5
-        else f"count = (count + {at}) % 11\n"
-        for at in range(LINES // FINDINGS - 3)
-    ]
+    lines = ["# Step {at}.", "n{number}_{at} = max(count, {at})", "count = count % 11 + {at}", "low = min(count, 7)"]
+    filler = [lines[at % 4].format(number=number, at=at) + "\n" for at in range(LINES // FINDINGS - 3)]
     return "".join(filler) + f"h = torch.sigmoid(layer(x) * {number + 1})\n{write}\nloss = loss + h.sum()\n"
 
 
@@ -49,14 +48,13 @@ def programs(write):
 def run(folder, text, expected):
     """Wall and CPU seconds."""
     (folder / "train.py").write_text(text)
-    command = [sys.executable, "-m", "gradsan", "run", "--json", "report.json", "train.py"]
+    command = [sys.executable, "-m", "gradsan", "run", "train.py"]
     began, used = time.perf_counter(), os.times()
-    subprocess.run(command, cwd=folder, capture_output=True, check=False)
+    said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False).stderr
     wall, now = time.perf_counter() - began, os.times()
-    findings = json.loads((folder / "report.json").read_text())["findings"]
-    helped = sum(any(remedy["changes"] for remedy in finding["remedies"]) for finding in findings)
-    if (len(findings), helped) != (expected, expected):
-        sys.exit(f"expected {expected} findings with edits, got {len(findings)}, of which {helped} have edits")
+    findings, edits = said.count("error[saved-tensor-modified]"), len(re.findall(r"\d \+ +h = h \+ x", said))
+    if (findings, edits) != (expected, expected):
+        sys.exit(f"expected {expected} findings with edits, got {findings} findings and {edits} edits:\n{said}")
     return wall, now.children_user + now.children_system - used.children_user - used.children_system
 
 

@@ -367,7 +367,7 @@ def test_every_kind_has_a_case():
 @pytest.mark.parametrize("opening", ["if x:\n", "def f(x):\n", "class C:\n"])
 def test_a_large_file_is_parsed_once_and_libcst_gets_one_statement(opening, monkeypatch):
     lines = [f"    n{number} = g(x, {number})\n" for number in range(2000)]
-    lines[1000] = "    «x += y»\n"
+    lines[1000], lines[-1] = "    «x += y»\n", "    g(); h(\n    x)\n"
     text, places = unmark(opening + "".join(lines))
     source, given = SourceFile(text.encode()), {ast: [], libcst: []}
     for module, name in ((ast, "parse"), (libcst, "parse_module")):

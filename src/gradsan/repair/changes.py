@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from gradsan.findings.model import Change, Remedy
+from gradsan.findings.model import Change, Place, Remedy
 from gradsan.repair.edits import EDITS
 from gradsan.repair.edits.request import Request
 from gradsan.repair.source import SourceError, SourceFile
@@ -26,10 +26,21 @@ def changes_for(remedy: Remedy, read: Callable[[str], SourceFile | None]) -> tup
     source = read(file)
     if source is None or not all(map(source.matches, remedy.places)):
         return None
+    return _changes(file, source, EDITS[remedy.edit], remedy.places, tuple(remedy.options.items()))
+
+
+# A finding is completed when it is first shown, and again for the report.
+@lru_cache(maxsize=1024)
+def _changes(
+    file: str,
+    source: SourceFile,
+    edit: Callable[[Request], list[Splice]],
+    places: tuple[Place, ...],
+    options: tuple[tuple[str, str], ...],
+) -> tuple[Change, ...] | None:
     try:
         tree = _tree_of(file, source.lines)
-        request = Request(tree, tuple(map(tree.find, remedy.places)), remedy.options)
-        changes = tuple(_to_changes(file, tree, EDITS[remedy.edit](request)))
+        changes = tuple(_to_changes(file, tree, edit(Request(tree, tuple(map(tree.find, places)), dict(options)))))
         require_valid(tree, changes)
         source.apply(changes)  # the file's encoding may lack a character
     except (Declined, SourceError, RecursionError):  # libcst recurses over long expressions

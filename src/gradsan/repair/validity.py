@@ -36,13 +36,17 @@ def _idle_lines(tree: Tree, node: ast.AST, changes: Sequence[Change]) -> Iterato
     for block in filter(None, (getattr(node, name, None) for name in ("body", "orelse", "finalbody"))):
         kept = {0, len(block) - 1}
         for change in changes:
-            first = bisect_left(block, change.line, key=first_line) - 1
-            past = bisect_right(block, change.line + len(change.old), key=first_line) + 1
-            kept.update(range(max(first, 0), min(past, len(block))))
+            low = bisect_left(block, change.line, key=first_line) - 1
+            high = bisect_right(block, change.line + len(change.old), key=first_line) + 1
+            kept.update(range(max(low, 0), min(high, len(block))))
         in_order = sorted(kept)
         for at, following in pairwise(in_order):
-            run = block[at + 1], block[following]
-            if all(layout.begins_line(tree, each) for each in run):
-                yield first_line(run[0]), first_line(run[1])
+            # Lines are dropped whole, so the run must begin and end where a line does.
+            run = block[at + 1 : following + 1]
+            first, past = (
+                next((each for each in way if layout.begins_line(tree, each)), None) for way in (run, run[::-1])
+            )
+            if first is not None and past is not None:
+                yield first_line(first), first_line(past)
         for at in in_order:
             yield from _idle_lines(tree, block[at], changes)

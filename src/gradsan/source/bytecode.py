@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 
+from gradsan.common.collector import collector_paused
+
 # The first and last line, and the UTF-8 columns of the start and the end.
 Position = tuple[int | None, int | None, int | None, int | None]
 
@@ -39,4 +41,5 @@ def position_of(code: CodeType, offset: int) -> Position:
 @lru_cache(maxsize=8)
 def _positions(key: CodeKey) -> list[Position]:
     """Python can only read them from the start."""
-    return list(key.code.co_positions())
+    with collector_paused():
+        return list(key.code.co_positions())

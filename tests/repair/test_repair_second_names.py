@@ -108,6 +108,7 @@ def choices(path):
     [
         (MADE + "old = h\nh += x\nreturn h if self.training else old", "clone-result"),
         ("total = x\nfor _ in range(2):\n    total += self.a(x)\nreturn total", "clone-operand"),
+        ("y = self.a(x)\nu, v = y.chunk(2)\nu.clamp_(0, 1)\nreturn y if more else u + v", ""),
         # No reading of the source follows this name, but the loss shows it.
         (MADE + "old = max([h], key=id)\nh += x\nreturn h * old", "clone-result"),
     ],
@@ -127,6 +128,11 @@ def test_a_write_that_is_there_only_for_the_second_name_is_kept(tmp_path):
     outcome, _ = fix(program(tmp_path, MADE + "part = h[:, :2]\npart.mul_(2)\nreturn h"))
     [verdict] = outcome.repairs
     assert verdict.remedy.changes[0].new == ("        h = self.a(x).tanh().clone()",)
+
+
+def test_a_refused_write_is_not_sent_to_a_copy_that_nothing_reads(tmp_path):
+    outcome, _ = fix(program(tmp_path, "y = self.a(x)\nu, v = y.chunk(2)\nu.clamp_(0, 1)\nreturn y"))
+    assert outcome.repairs == []
 
 
 def test_timings_in_the_output_do_not_hold_a_repair_back(tmp_path):

@@ -77,9 +77,10 @@ def choose(finding: Finding, judge: Callable[[Remedy], Verdict], progress: Progr
     passed: list[Verdict] = []
     doubtful: list[Verdict] = []
     tried = set()
+    advice = [remedy for remedy in finding.remedies if remedy.is_rival and not remedy.edit]
     for remedy in [remedy for remedy in finding.remedies if remedy.changes][:_MOST_CANDIDATES]:
-        settled = passed + [each for each in doubtful if each.remedy.is_rival]
-        if remedy.changes in tried or (remedy.goal and any(each.remedy.goal == remedy.goal for each in settled)):
+        settled = [*advice, *(each.remedy for each in passed), *(v.remedy for v in doubtful if v.remedy.is_rival)]
+        if remedy.changes in tried or (remedy.goal and any(each.goal == remedy.goal for each in settled)):
             continue
         tried.add(remedy.changes)
         progress.trying(remedy)
@@ -91,26 +92,29 @@ def choose(finding: Finding, judge: Callable[[Remedy], Verdict], progress: Progr
     parting = next((each.remedy for each in doubtful if each.parts_names), None)
     # If another edit parts the names and changes nothing, the difference had another reason, such as a dtype.
     if parting is not None and (parting.is_rival or not any(each.remedy.edit in PARTING for each in passed)):
-        progress.undecided(finding, _both_meanings(parting, best.remedy if best else None))
+        progress.undecided(finding, _both_meanings(parting, best.remedy if best else None, advice))
         return None
     if best is None:
         progress.unrepaired(finding)
         return None
     passed += [each for each in doubtful if not each.remedy.goal or each.remedy.goal != best.remedy.goal]
     others = [v.remedy for v in passed if v is not best and not trains_alike(best.rerun.trace, v.rerun.trace)]
-    others += [remedy for remedy in finding.remedies if remedy.is_rival and not remedy.edit]
+    others += advice
     if others:
         progress.undecided(finding, [best.remedy, *others])
         return None
     return best
 
 
-def _both_meanings(parting: Remedy, keeping: Remedy | None) -> list[Remedy]:
-    """The two repairs of a write that a second name reads."""
+def _both_meanings(parting: Remedy, keeping: Remedy | None, advice: list[Remedy]) -> list[Remedy]:
+    """The repairs of a write that a second name reads."""
+    name = f"`{parting.options['other']}`" if "other" in parting.options else "the other name"
     if not parting.is_rival:
-        parting = replace(parting, message=f"if the other name should keep its old values, {parting.message}")
+        parting = replace(parting, message=f"if {name} should keep its old values, {parting.message}")
+    if keeping is None and advice:
+        return [parting, *advice]
     keeping = keeping or Remedy("keep the write, and make it on a clone that both names share")
-    return [parting, replace(keeping, message=f"if the other name should see the write, {keeping.message}")]
+    return [parting, replace(keeping, message=f"if {name} should see the write, {keeping.message}"), *advice]
 
 
 def _identity(finding: Finding) -> tuple[str, str, tuple[str, ...]]:

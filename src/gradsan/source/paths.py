@@ -91,21 +91,25 @@ class Paths:
             parts = [value for name, value in ast.iter_fields(point) if name not in _BLOCKS | skipped]
             for part in [point] if isinstance(point, ast.expr) else parts:
                 for node in part if isinstance(part, list) else [part]:
-                    self._collect(node, uses, frozenset())
+                    self._collect(node, uses)
         return self._uses[point]
 
-    def _collect(self, node: object, uses: Uses, hidden: frozenset[str]) -> None:
-        if isinstance(node, ast.Name | ast.Attribute) and (name := dotted(node)):
-            parent = self.file.parents[node]
-            if root_of(name) in hidden:
-                return
-            if isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign):
-                uses.read.append((name, node))
-            elif getattr(parent, "value", node) is not None:
-                uses.rebound.add(name)
-        elif isinstance(node, ast.AST):
-            for child in ast.iter_child_nodes(node):
-                self._collect(child, uses, hidden | _own_names(node))
+    def _collect(self, root: object, uses: Uses) -> None:
+        # No recursion, since a sum of a thousand terms is as many levels deep.
+        pending: list[tuple[object, frozenset[str]]] = [(root, frozenset())]
+        while pending:
+            node, hidden = pending.pop()
+            if isinstance(node, ast.Name | ast.Attribute) and (name := dotted(node)):
+                parent = self.file.parents[node]
+                if root_of(name) in hidden:
+                    continue
+                if isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign):
+                    uses.read.append((name, node))
+                elif getattr(parent, "value", node) is not None:  # not a bare annotation
+                    uses.rebound.add(name)
+            elif isinstance(node, ast.AST):
+                hidden |= _own_names(node)
+                pending += [(child, hidden) for child in ast.iter_child_nodes(node)][::-1]
 
     def is_rebound(self, name: str, point: ast.AST) -> bool:
         return any(is_within(name, each) for each in self.uses(point).rebound)

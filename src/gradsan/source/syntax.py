@@ -5,7 +5,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import CodeType
 
 from gradsan.findings.model import Place
@@ -48,11 +48,11 @@ class Syntax:
             yield node
             node = self.file.parents.get(node)
 
-    @property
+    @cached_property
     def statement(self) -> ast.stmt | None:
         return next((node for node in self.outwards() if isinstance(node, ast.stmt)), None)
 
-    @property
+    @cached_property
     def scope(self) -> Scope | None:
         return next((node for node in self.outwards() if isinstance(node, Scope)), None)
 

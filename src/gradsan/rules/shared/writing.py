@@ -83,16 +83,27 @@ class Writing:
         if second is None or written is None or is_read_on(self.syntax, written):
             edits += [("make a copy instead of an alias", "clone-result", at) for at, _, _ in self.alias_events()[-1:]]
         if second is not None:
-            file, line = second.syntax.place.file, second.syntax.place.line
-            where = f"line {line}" if file == self.syntax.place.file else f"{os.path.basename(file)}:{line}"
-            use = f"{where} reads it after the write" if second.is_read else f"outlasts the call ({where})"
-            story.note(f"`{second.name}` holds the same memory, and {use}")
+            self._suggest_both(story, second, edits, cost)
+            return
         for advice, edit, syntax in edits:
-            if second is None:
-                story.help(f"{advice}{cost}", edit, syntax, goal=KEEP_VALUES)
-            else:
-                story.help(f"if `{second.name}` should keep its old values, {advice}{cost}", edit, syntax, goal=_PART)
-                story.finding.remedies[-1].is_rival = True
+            story.help(f"{advice}{cost}", edit, syntax, goal=KEEP_VALUES)
+
+    def _suggest_both(self, story: Story, second: SecondName, edits: list[tuple[str, str, Syntax]], cost: str) -> None:
+        """The edits change what a second name holds, so they are rivals of those that keep the write."""
+        name, place = second.name, second.syntax.place
+        where = "line " if place.file == self.syntax.place.file else f"{os.path.basename(place.file)}:"
+        use = f"{where}{place.line} reads it after the write"
+        use = use if second.is_read else f"outlasts the call ({where}{place.line})"
+        story.note(f"`{name}` holds the same memory, and {use}")
+        for advice, edit, syntax in edits:
+            story.help(f"if `{name}` should keep its old values, {advice}{cost}", edit, syntax, goal=_PART, other=name)
+            story.finding.remedies[-1].is_rival = True
+        if story.finding.rule == "view-modified":
+            # PyTorch refuses the write itself, so that no copy elsewhere can keep it.
+            story.rival(
+                f"if `{name}` should see the write, compute the new values out of place, and build it from them"
+            )
+            story.finding.remedies[-1].goal = KEEP_VALUES
 
     def _second_name(self, written: str, is_own: bool) -> SecondName | None:
         base = self.write.aliases[-1] if self.write.aliases else None

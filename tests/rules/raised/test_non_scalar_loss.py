@@ -144,3 +144,24 @@ def test_a_larger_batch_in_a_light_step(tmp_path):
     """
     told = explained(tmp_path, program, "non-scalar-loss")
     assert told.finding.cause.inferred
+
+
+def test_a_scaled_loss_is_followed_through_its_scaler(tmp_path):
+    program = """
+        net, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+        loss = F.l1_loss(net(torch.rand(8, 4)), torch.rand(8, 1), reduction="none")  # guilty
+        scaler.scale(loss).backward()
+    """
+    told = explained(tmp_path, program, "non-scalar-loss")
+    assert told.edits == [["loss = F.l1_loss(net(torch.rand(8, 4)), torch.rand(8, 1))"]]
+
+
+def test_a_sum_of_reduced_terms_that_starts_as_a_vector(tmp_path):
+    program = """
+        net = nn.Linear(4, 3)
+        loss = torch.zeros(8)  # guilty
+        for _ in range(3):
+            loss += net(torch.rand(8, 4)).square().mean()
+        loss.backward()
+    """
+    assert explained(tmp_path, program, "non-scalar-loss").help == "start the sum from a single 0"

@@ -1,13 +1,12 @@
 """Sees `backward` refuse a loss of several values, which happens before the engine starts."""
 
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
 
 from gradsan.history.failures import Failure, Shapes
-from gradsan.history.tracing import ancestors
+from gradsan.history.tracing import breadth_first
 from gradsan.probe import private
 from gradsan.probe.guard import Guard
 from gradsan.probe.python.patches import Patches
@@ -38,7 +37,7 @@ class Losses(Sensor):
 
     def failing(self, error: BaseException, failure: Failure) -> None:
         if ErrorKind.NON_SCALAR_LOSS in failure.kinds:
-            values = islice(ancestors((each.value for each in failure.operands), across_cuts=False), _MOST_VALUES)
+            values = breadth_first((each.value for each in failure.operands), lambda value: value.inputs, _MOST_VALUES)
             with private.without_overrides():
                 alive = [(value, tensor) for value in values if (tensor := value()) is not None]
                 failure.evidence.append(Shapes({value: tuple(t.shape) for value, t in alive if not t.is_nested}))

@@ -84,8 +84,10 @@ def _tell_term(story: Story, failure: Failure, root: Value, terms: Terms, contex
     if option is not None and is_removable:
         story.help("let it take the mean", "drop-keyword", option, name="reduction")
         story.rival("or take the `.sum()`, whose gradient grows with the number of values")
+    elif not term.tracked:
+        story.help("start the sum from a single 0")
     else:
-        story.help(f"reduce {'it' if term is root else 'that term'} {_REDUCE}")
+        story.help(f"reduce {'that term' if terms.spread else 'it'} {_REDUCE}")
 
 
 def _serves_only(option: Syntax, term: Value, root: Value, context: Context) -> bool:

@@ -18,6 +18,7 @@ _KEEPING_SHAPE = _SUMS | _PASSING | name_set("pow __pow__ __rpow__ __rdiv__ sqrt
 _REDUCING = name_set("mean sum nanmean nansum norm vector_norm max min std var prod median dot trace dist")
 _ACTIVATIONS = name_set("sigmoid tanh relu softmax log_softmax softplus gelu silu leaky_relu dropout")
 _LOSSES = name_set("cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div")
+_ZEROS = name_set("zeros zeros_like new_zeros")
 _DEEPEST = 40
 
 
@@ -79,6 +80,9 @@ class Terms:
         several = [source for source in value.inputs if not self.is_single(source)]
         if value.op.name in _PASSING and len(several) > 1:
             return []
+        # A sum that starts from `torch.zeros(n)` is a vector even if each term is reduced.
+        if value.op.name in ADDING and len(several) == 1 and several[0].op.name in _ZEROS:
+            return several
         # A difference from a target, or a model's output, is where a loss begins.
         if any(not s.tracked or s.leaf is not None or s.op is UNSEEN or is_layer_output(s) for s in several):
             return []

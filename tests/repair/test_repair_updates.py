@@ -5,6 +5,7 @@ from forked import write_program
 from forked_fix import fix
 from verdicts import judged
 
+from gradsan.findings.model import Finding, Place
 from gradsan.repair.traces import Record, Trace
 from gradsan.repair.updates import Updates
 
@@ -25,8 +26,11 @@ GAN = """
 @pytest.mark.parametrize("last", ["", "gen.zero_grad(); opt_gen.step()"])
 def test_a_generators_loss_never_comes_to_train_the_discriminator(cut, last, tmp_path):
     path = write_program(tmp_path, GAN.format(cut=cut, last=last))
-    verdict = judged(path, "opt_disc.zero_grad()", "", "opt_disc.step()", "opt_disc.step(); opt_disc.zero_grad()")
-    assert verdict.startswith("rejected"), verdict
+    texts = "opt_disc.zero_grad()", "", "opt_disc.step()", "opt_disc.step(); opt_disc.zero_grad()"
+    # Whatever the rules find: here, a finding that the edit would end.
+    finding = Finding("stale-gradient", "warning", "", Place(str(path), 1))
+    verdict = judged(path, *texts, finding=finding)
+    assert verdict.startswith("rejected") and "a loss that is there for other parameters" in verdict, verdict
     assert not any("opt_disc" in str(each.remedy.changes) for each in fix(path)[0].repairs)
 
 

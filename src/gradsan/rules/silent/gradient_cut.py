@@ -271,7 +271,7 @@ def _tell_starved(suspect: _Cut, context: Context) -> Finding:
     tell_cut(story, cut)
     story.then(backward.stack, f"the loss depends on {them} only across that cut")
     story.in_every_step()
-    suggest_joining(story, cut)
+    suggest_joining(story, cut, context.history)
     return story.help(f"if {they_are} meant to stay as {they_are}, call `requires_grad_(False)` on {them}").finding
 
 
@@ -288,7 +288,7 @@ def _tell_term(suspect: _Cut, dead: DeadTerm, context: Context) -> Finding:
     story.then(suspect.backward.stack, "backward stops there" if is_whole else "backward never sees the term")
     story.in_every_step()
     story.note(f"behind the cut: {leaves_words([*suspect.starved] or dead.leaves, context)}")
-    suggest_joining(story, cut)
+    suggest_joining(story, cut, context.history)
     return story.finding
 
 

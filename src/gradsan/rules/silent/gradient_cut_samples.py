@@ -67,5 +67,5 @@ def tell_sample(sample: JudgedSample, backward: Backward, context: Context) -> F
     story.then(sample.added.stack, "so the term that judges the sample cannot improve it")
     story.then(backward.stack, "this trains them on the other terms alone")
     story.finding.graph = around_cut(backward.roots, sample.cut, context)
-    suggest_joining(story, sample.cut)
+    suggest_joining(story, sample.cut, context.history)
     return story.finding

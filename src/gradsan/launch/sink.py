@@ -22,7 +22,7 @@ class SpoolSink:
         self._path = ""
 
     def publish(self, key: str, finding: Finding, *, if_fatal: bool = False) -> None:
-        self._append(key=key, finding=asdict(finding), if_fatal=if_fatal)
+        self._append(key=key, finding=finding, if_fatal=if_fatal)
 
     def withdraw(self, key: str) -> None:
         self._append(key=key)
@@ -47,7 +47,7 @@ class SpoolSink:
         if pid != self._pid:  # the first record, or the first after a fork
             self._path = os.path.join(self._folder, f"{time.time_ns()}-{pid}.jsonl")
             self._pid = pid
-        line = json.dumps({"pid": pid, "rank": current_rank(), **record}).encode() + b"\n"
+        line = json.dumps({"pid": pid, "rank": current_rank(), **record}, default=vars).encode() + b"\n"
         # Opened each time, because programs close descriptors that they do not know.
         # A process that outlives the supervisor finds no folder, and has nobody to tell.
         with suppress(OSError), open(self._path, "ab") as file:

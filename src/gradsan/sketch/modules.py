@@ -71,7 +71,8 @@ def _owners(use: Use) -> Iterator[tuple[StackEntry, Stack, Path]]:
     """Each method on the way to a parameter, its callers and its `self`, going by the attributes that it names."""
     path, start = use.parameters[0], 1
     for at, entry in reversed(list(enumerate(use.stack))):
-        named = next((part for part in range(start, len(path)) if path[part] in entry.code.co_names), None)
-        if named is not None and _is_method(entry):
+        parts = range(start, len(path)) if _is_method(entry) else ()
+        named = next((part for part in parts if path[part] in entry.code.co_names), None)
+        if named is not None:
             yield entry, use.stack[at + 1 :], path[:named]
             start = named + 1

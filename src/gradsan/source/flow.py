@@ -18,12 +18,17 @@ def names_in(node: ast.AST) -> set[str]:
     return {ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)}
 
 
-def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+@lru_cache(maxsize=64)
+def own_nodes(scope: ast.AST) -> tuple[ast.AST, ...]:
     """The nodes of a function or module in source order, without those of the functions that it defines."""
+    return tuple(_own_nodes(scope))
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(scope):
         if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield child
-            yield from own_nodes(child)
+            yield from _own_nodes(child)
 
 
 def contains(outer: ast.AST, inner: ast.AST | None) -> bool:

@@ -139,8 +139,8 @@ def _outlasts_function(statement: ast.stmt, targets: list[ast.expr]) -> bool:
 
 
 def _stores_in_callee(syntax: Syntax, call: ast.Call, names: Collection[str]) -> Iterator[Keeper]:
-    for function in ast.walk(syntax.file.tree) if syntax.file and not contains(call, syntax.node) else ():
-        if isinstance(function, ast.FunctionDef) and function.name == called_name(call):
+    for function in syntax.file.nodes(ast.FunctionDef) if syntax.file and not contains(call, syntax.node) else ():
+        if function.name == called_name(call):
             parameters = [arg.arg for arg in function.args.args if arg.arg not in {"self", "cls"}]
             given = [name for name, arg in zip(parameters, call.args, strict=False) if _passed_on(arg) & set(names)]
             if given:

@@ -60,4 +60,5 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/large_file.py
 	$(BIN)/python benchmarks/hawkes.py

@@ -42,7 +42,8 @@ def _child(path, environment, outputs, cwd, enter):
     attach(environment)
     status = 0
     try:
-        runpy.run_path(path, run_name="__main__")
+        # Keeps the program's globals, as Python does until it exits.
+        namespace = runpy.run_path(path, run_name="__main__")  # noqa: F841
     except SystemExit as stop:
         status = stop.code or 0
     except Exception as error:

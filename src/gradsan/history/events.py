@@ -64,5 +64,5 @@ class Update:
 @dataclass(frozen=True, eq=False, slots=True)
 class StepEnded:
     step: int
-    # What was computed in it, or in the last part of a very long one.
+    # As `History.calls_of_step` gives them.
     calls: Sequence[Value]

@@ -86,6 +86,14 @@ class History:
         """The remembered calls, oldest first."""
         return [value for page in (*self._pages, self.page) for value in page]
 
+    def calls_of_step(self) -> list[Value]:
+        """Those of the current step. Of a very long one's forgotten calls, those whose tensors are alive."""
+        if not (self._pages and self._pages[-1] and self._pages[-1][-1].step == self.step):
+            return self.page
+        alive = (value for value in list(self.values.values()) if value() is not None)
+        calls = {value for value in (*alive, *self.calls()) if value.step == self.step}
+        return sorted(calls, key=lambda value: value.clock)
+
     def is_current(self, value: Value) -> bool:
         """Whether its tensor is alive, and has not been written since."""
         return self.values.get(id(value())) is value

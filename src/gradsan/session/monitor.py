@@ -176,7 +176,7 @@ class Monitor:
         history, probe, was_close = self.history, self.probe, self._tier.is_close
         is_suspicious = False
         if was_close:
-            self.detectors.feed(StepEnded(history.step, history.page))
+            self.detectors.feed(StepEnded(history.step, history.calls_of_step()))
             is_suspicious = self._is_sampling and (probe.sensors.is_suspicious or self.detectors.need_close_step())
         history.step += 1
         if was_close:

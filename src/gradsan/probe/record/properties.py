@@ -55,11 +55,13 @@ class Properties(Part):
     def _replace_data(self, op: Op, tensor: Any, data: Any, pending: Pending | None, stack: Stack) -> None:
         tensors = self.tensors
         old, source = tensors.value_of(tensor, stack), tensors.value_of(data, stack)
-        for _, write in pending or ():
-            if old.leaf is None or not _is_conversion(source, old):
+        if old.leaf is not None and _is_conversion(source, old):
+            value = tensors.note(tensor, op, stack, ())
+        else:
+            for _, write in pending or ():
                 self.sensors.written(write, (source,))
-        cut = tensors.unlisted(tensor, op, stack, (source,))
-        value = tensors.note(tensor, op, stack, (cut,) if old.leaf else (old, cut))
+            cut = tensors.unlisted(tensor, op, stack, (source,))
+            value = tensors.note(tensor, op, stack, (cut,) if old.leaf else (old, cut))
         value.leaf, value.marks = old.leaf, old.marks
 
     def _set_requires_grad(self, op: Op, tensor: Any, frame: FrameType | None) -> None:

@@ -62,9 +62,9 @@ class Names:
     def of_leaves(self, leaves: Iterable[Leaf]) -> dict[Leaf, str]:
         """The names of the leaves that have one. Scans the heap once at most."""
         tensors = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None}
-        if any(leaf.is_parameter and self._scanned(tensor) is None for leaf, tensor in tensors.items()):
-            self._scan()
         variables = self._variables()
+        if any(leaf.is_parameter and id(t) not in variables and not self._scanned(t) for leaf, t in tensors.items()):
+            self._scan()
         return {leaf: name for leaf, t in tensors.items() if (name := self._scanned(t) or variables.get(id(t)))}
 
     @staticmethod

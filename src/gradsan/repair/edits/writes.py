@@ -49,6 +49,7 @@ def out_of_place(request: Request) -> list[Splice]:
         return _keep_result(tree, call, out.value) + ex.drop_arguments(tree, call, [out])
     if flag := _inplace_flag(call):
         is_constructor = not ex.called(call).islower()
+        require(is_constructor or not ex.is_data(_written(tree, call)), "the result would bypass the graph again")
         assignment = [] if is_constructor else _keep_result(tree, call, _written(tree, call))
         return assignment + ex.drop_arguments(tree, call, [flag])
     require(ex.is_in_place(call), "not an in-place call")

@@ -9,6 +9,7 @@ from gradsan.rules.shared.callers import own_site
 from gradsan.rules.shared.carrying import find_carried, suggest_detaching
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import op_words, quoted, value_name
+from gradsan.source.keepers import find_store
 from gradsan.source.syntax import Syntax, innermost, short_text
 from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.operators import UNSEEN
@@ -30,8 +31,10 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     findings: dict[object, Finding] = {}
     refused = [operand.value for operand in failure.operands if operand.kind in {"non-leaf", "invalid view"}]
     for value in refused:
+        if value.op is UNSEEN:
+            return [_tell_unseen(value, failure, consequence, raising, context)]
         carried = find_carried(None, value, None, failure.stack, context) if kind is ErrorKind.NON_LEAF_COPIED else None
-        carried = carried if carried and carried.keeper.is_store and value.op is not UNSEEN else None
+        carried = carried if carried and carried.keeper.is_store else None
         cause = carried.keeper.syntax if carried else innermost(value.stack)
         name = carried.words if carried else _words(value, failure, context)
         message = f"{name} is the result of an operation, not a leaf, so it {consequence}"
@@ -51,6 +54,22 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         story.then(failure.stack, raising, failure.step)
         findings.setdefault(cause.place, story.finding)
     return list(findings.values())
+
+
+def _tell_unseen(value: Value, failure: Failure, consequence: str, raising: str, context: Context) -> Finding:
+    """It was made in a light step, or before watching began. The line that fails may not hold the tensor itself."""
+    holders = [name.removesuffix("[]") for name in context.names.holders(value, after_failure=True)]
+    store = find_store(failure.stack, holders)
+    made = store.syntax if store else None
+    name = quoted(store.name if store else next(iter(holders), None), _words(value, failure, context))
+    cause = (made or innermost(failure.stack)).inferred()
+    story = Story(NAME, f"{name} is the result of an operation, not a leaf, so it {consequence}", cause, failure.step)
+    story.then(cause if made else (), "this keeps it together with its graph").then(
+        failure.stack, raising, failure.step
+    )
+    if ErrorKind.NON_LEAF_OPTIMIZED in failure.kinds or ErrorKind.NON_LEAF_GRAD_READ in failure.kinds:
+        return story.help(f"make {name} a leaf, with `.detach().requires_grad_()` after its last operation").finding
+    return story.help(f"replace {name} by its `.detach()` first").finding
 
 
 def _words(value: Value, failure: Failure, context: Context) -> str:

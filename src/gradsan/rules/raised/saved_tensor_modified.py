@@ -8,6 +8,7 @@ from gradsan.history.failures import Failure, Node, Overwritten
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Stack, Value
 from gradsan.rules.base import Context, RepairCheck, Rule
+from gradsan.rules.raised import graph_freed
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import KEEP_VALUES, Story
 from gradsan.rules.shared.words import leaf_words, node_words, op_words, value_words, written_words
@@ -24,6 +25,8 @@ _MOST_SAVERS_SHOWN = 2
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
+    if _is_old_graph(failure, context) and (carried := graph_freed.explain(failure, context)):
+        return carried
     makers = context.history.makers(failure.backward)
     writes: dict[int, list[Write]] = {}
     for write in context.history.writes:
@@ -52,6 +55,17 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
         finding.graph = around_nodes(failure, {node: overwritten(saved.name)}, context)
         return [finding]
     return _from_message(failure, makers, context)
+
+
+def _is_old_graph(failure: Failure, context: Context) -> bool:
+    """Whether this line's last backward has freed part of the graph. An updated weight then only raises first."""
+    history, failing = context.history, failure.backward
+    earlier = [each for each in history.backwards if each is not failing and each.stack == failure.stack]
+    if not earlier or earlier[-1].retains:
+        return False
+    victims = [saved.node for saved in failure.all(Overwritten) if saved.node]
+    is_old = bool(victims) and all(node.sequence < earlier[-1].sequence for node in victims)
+    return is_old and any(node.is_freed and node.sequence < min(v.sequence for v in victims) for node in failure.graph)
 
 
 def _culprit(node: Node, saved: Overwritten, writes: list[Write], context: Context) -> Write | Update | None:
@@ -260,5 +274,6 @@ RULE = Rule(
     cannot_see="Writes inside compiled code, TorchScript and C++ extensions. The saving line is then named instead.",
     errors=(ErrorKind.SAVED_TENSOR_MODIFIED,),
     explain=explain,
+    also_reports=(graph_freed.NAME,),
     repair_check=RepairCheck.SAME_AS_REFERENCE,
 )

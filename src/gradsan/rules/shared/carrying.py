@@ -232,7 +232,9 @@ def _tensor_in(carried: Carried) -> Syntax:
 def suggest_recomputing(story: Story, carried: Carried) -> None:
     uses = frames_of(carried.used)
     use = next((syntax for syntax in uses if syntax.scope is carried.keeper.syntax.scope), uses[0] if uses else None)
-    message = "compute it again in each step, from the current parameters"
+    leaves = [call.leaf for call in ancestors([carried.value] if carried.value else []) if call.leaf and call.tracked]
+    is_input = leaves and not any(leaf.is_parameter or leaf.optimizers or leaf.applied for leaf in leaves)
+    message = f"compute it again in each step{'' if is_input else ', from the current parameters'}"
     if carried.keeper.cache is not None:
         story.help(message, "remove-statement", carried.keeper.cache)
     elif use is None:

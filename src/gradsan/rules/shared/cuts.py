@@ -141,7 +141,10 @@ def suggest_joining(story: Story, cut: Value, history: History | None = None) ->
     elif name.startswith("dist."):
         story.help(_COLLECTIVE_ADVICE.get(name.removeprefix("dist."), _ANY_COLLECTIVE))
     elif switch is not None:
-        if not _is_relied_on(story, cut, switch[1], history):
+        is_bare = _is_bare_switch(switch[0])
+        if is_bare and isinstance(switch[0].scope, ast.FunctionDef) and switch[0].scope is not switch[1].scope:
+            story.help("this call lasts beyond its function: switch grad off for a block, with `with torch.no_grad():`")
+        elif is_bare or not _is_relied_on(story, cut, switch[1], history):
             story.help("leave grad on for what the loss is computed from", "remove-statement", switch[0])
     elif _is_deep_copy(cut):
         story.help("to differentiate through a copy of a model, use `torch.func.functional_call` with cloned weights")
@@ -171,9 +174,15 @@ def _suggest_keeping_graph(story: Story, cut: Value, syntax: Syntax, history: Hi
     elif isinstance(syntax.node, ast.Call) and called_name(syntax.node) not in _WRITTEN_CUTS | {cut.op.name}:
         story.help("the graph is dropped inside this call: compute the loss from one that keeps it")
     elif not _is_relied_on(story, cut, syntax, history):
-        if called_name(syntax.node) in _CONSTRUCTORS:
+        if called_name(syntax.node) in _CONSTRUCTORS and not _copies_one_tensor(cut, syntax):
             story.help("join the tensors with `torch.stack`, which keeps their graphs", "stack", cut.stack)
         story.help("keep the graph: pass on the tensor itself", "remove-cut", cut.stack)
+
+
+def _copies_one_tensor(cut: Value, syntax: Syntax) -> bool:
+    given = syntax.node.args[:1] if isinstance(syntax.node, ast.Call) else []
+    is_listed = any(isinstance(each, ast.List | ast.Tuple | ast.ListComp) for each in given)
+    return cut.op.role is not Role.ESCAPE and len(cut.inputs) < 2 and not is_listed
 
 
 def _is_relied_on(story: Story, cut: Value, inside: Syntax, history: History | None) -> bool:

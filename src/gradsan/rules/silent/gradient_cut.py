@@ -43,6 +43,8 @@ class _Cut(Suspect):
     starved_steps: set[int] = field(default_factory=set)
     term: DeadTerm | None = None
     dead_passes: int = 0
+    # The calls of backward that it stands in the way of.
+    passes: set[Stack] = field(default_factory=set)
     since: int = 0
     # The step in which the cut appeared, if the parameters had gradients until then.
     late_step: int | None = None
@@ -77,6 +79,9 @@ class GradientCut(Detector):
         self._sizes: dict[Stack, set[tuple[int, int]]] = {}
         self._reached: dict[Stack, Sequence[Leaf]] = {}
         self._previous_sequence = 0
+        # The calls of backward since the last updates, latest last.
+        self._round: dict[Stack, None] = {}
+        self._is_round_over = False
         self._optimizer_steps: Counter[Optimizer] = Counter()
         self._notes: dict[int, Finding] = {}
 
@@ -89,6 +94,8 @@ class GradientCut(Detector):
             return
         stack, previous = backward.stack, self._previous.get(backward.stack)
         self._passes[stack] += 1
+        earlier = () if self._is_round_over else (each for each in self._round if each != stack)
+        self._round, self._is_round_over = dict.fromkeys([*earlier, stack]), False
         sizes = self._sizes.setdefault(stack, set())
         size = backward.sequence - self._previous_sequence, len(backward.reached)
         if size not in sizes and len(sizes) < _MOST_SIZES:
@@ -135,7 +142,8 @@ class GradientCut(Detector):
         if (starved or late) and not (suspect := self._suspect(cut, backward)).is_judged:
             if late and not suspect.starved:
                 suspect.since, suspect.late_step = backward.clock, backward.step
-            taken = {leaf for other in self._suspects.values() for leaf in other.starved}
+            suspect.passes.add(backward.stack)
+            taken = {x for other in self._suspects.values() if backward.stack in other.passes for x in other.starved}
             new = [leaf for leaf in dict.fromkeys(starved or late) if leaf not in taken]
             suspect.starved += new
             suspect.checksums.add([] if cut.op.flat or late else new, self.context.live)
@@ -144,6 +152,8 @@ class GradientCut(Detector):
         cause = _cause(cut)
         suspect = self._suspects.setdefault((cause.place.file, cause.place.line), _Cut(cut, cause, backward))
         suspect.backward, suspect.seen_step = backward, backward.step
+        # The history forgets the inputs of an old call.
+        suspect.cut = suspect.cut if suspect.cut.inputs or suspect.cut.stack != cut.stack else cut
         return suspect
 
     def _review(self, suspect: _Cut) -> None:
@@ -161,7 +171,15 @@ class GradientCut(Detector):
             sample.is_judge_trained |= not trained.isdisjoint(sample.latest.judge)
             sample.evidence += not trained.isdisjoint(sample.latest.sampler)
             self._samples.review(sample)
-        for suspect in self._suspects.values():
+        self._is_round_over = True
+        # A GAN's critic rightly detaches the generator. What counts is the last pass before the generator's own step.
+        order = {stack: at for at, stack in enumerate(self._round, 1)}
+        ranks = {
+            suspect: max((order.get(stack, 0) for stack in suspect.passes), default=0)
+            for suspect in self._suspects.values()
+        }
+        blamed: set[Leaf] = set()
+        for suspect in sorted(ranks, key=ranks.__getitem__, reverse=True):
             is_settled = suspect.is_judged and suspect.cut.op.flat
             if is_settled or not any(event.by in leaf.optimizers for leaf in suspect.starved):
                 continue
@@ -170,10 +188,11 @@ class GradientCut(Detector):
                 self._suspects.withdraw(suspect)
                 # A cut that comes and goes is a schedule.
                 suspect.is_judged |= suspect.late_step is not None
-            elif suspect.starved and not suspect.is_judged:
+            elif ranks[suspect] and not suspect.is_judged and not blamed.issuperset(suspect.starved):
                 suspect.starved_steps.add(event.step)
                 suspect.seen_step = suspect.seen_step if suspect.late_step is None else event.step
                 self._review(suspect)
+            blamed.update(suspect.starved)
 
     def _still_starved(self, suspect: _Cut) -> list[Leaf]:
         live = self.context.live
@@ -206,6 +225,9 @@ class GradientCut(Detector):
         idle = [leaf for leaf in idle if leaf not in explained and self.context.live.is_trainable(leaf)]
         if idle and self._passes:
             self._notes[-1] = gradient_cut_notes.idle(idle, self.context.history.calls(), self.context)
+        for optimizer in self._optimizer_steps:
+            if frozen := gradient_cut_notes.frozen_late(optimizer, self.context):
+                self._notes.setdefault(4, frozen)
         if self._notes:
             self.context.report(self._notes[min(self._notes)])
 
@@ -323,8 +345,8 @@ RULE = Rule(
         Detached targets, factors and inputs of a live term. Straight-through estimators. Frozen parameters, moving
         averages and gradients assigned by hand. Score-function estimators, tests of a distribution's support, and cuts
         that come and go. These get one note at most: idle parameters, loaded ones behind `detach()` or `no_grad`, a
-        `no_grad` that begins late, a cut whose parameters still get gradients by another path, and a prediction that
-        does not depend on the batch.
+        `no_grad` or a freeze that begins late, a cut whose parameters still get gradients by another path, and a
+        prediction that does not depend on the batch.
     """,
     cannot_see="Cuts inside compiled code.",
     detector=GradientCut,

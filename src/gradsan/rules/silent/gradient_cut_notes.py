@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gradsan.findings.model import Finding
 from gradsan.history.tracing import ancestors, depth_first, unaliased
-from gradsan.history.values import Backward, Leaf, Value
+from gradsan.history.values import Backward, Leaf, Optimizer, Value
 from gradsan.rules.base import Context
 from gradsan.rules.shared.cuts import COPYING, cut_words, is_sample
 from gradsan.rules.shared.story import Story
@@ -16,6 +16,7 @@ _CONSTANTS = frozenset({"zeros", "ones", "full", "empty", "eye", "tensor", "expo
 _CHOOSING = frozenset(
     {"argmax", "argmin", "argsort", "topk", "sort", "max", "min", "multinomial", "bernoulli", "nonzero"}
 )
+_FROZEN_STEPS = 10
 _CRITERIA = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
@@ -94,3 +95,15 @@ def idle(leaves: list[Leaf], calls: Iterable[Value], context: Context) -> Findin
     message = f"no gradient reaches {leaves_words(leaves, context)}: {why}"
     cause = use.stack if use else leaves[0].made_at or leaves[0].optimizers[0].made_at
     return Story(NAME, message, cause, None, "note").finding
+
+
+def frozen_late(optimizer: Optimizer, context: Context) -> Finding | None:
+    """Parameters that were trained, then frozen, and that the optimizer has gone on without."""
+    frozen = {x: x.frozen_by for x in optimizer.leaves if x.frozen_by and 0 < x.grad_clock < x.frozen_by.clock}
+    leaves = [x for x, by in frozen.items() if by.step + _FROZEN_STEPS <= optimizer.stepped_step]
+    leaves = [leaf for leaf in leaves if not context.live.is_trainable(leaf)]
+    if not leaves:
+        return None
+    call = frozen[leaves[0]]
+    message = f"no gradient reaches {leaves_words(leaves, context)} from step {call.step} on: this freezes them"
+    return Story(NAME, message, call.stack, None, "note").finding

@@ -59,7 +59,7 @@ class GraphLeak(Detector):
         self._unused = UnusedGraphs(self)
 
     def finish(self) -> None:
-        self._unused.look_at(self.context.history.page, at_exit=True)
+        self._unused.look_at(self.context.history.calls_of_step(), at_exit=True)
 
     def resumed(self) -> None:
         self._unused.resumed()
@@ -71,8 +71,13 @@ class GraphLeak(Detector):
     def step_ended(self, event: StepEnded) -> None:
         self._unused.look_at(event.calls)
         is_current = self.context.history.is_current
-        alive = {v.stack: v for v in event.calls if v() is not None and v.tracked and v.leaf is None and v.inputs}
+        results = [v for v in event.calls if v() is not None and v.tracked and v.leaf is None]
+        alive = {v.stack: v for v in results if v.inputs or v.stack in self._piles}
         spans = self._inherited_spans(event.calls)
+        # A long validation has pushed their inputs out of the history, so a chain is taken to go on.
+        spans |= {
+            v: pile.size for v in results if not v.inputs and (pile := self._piles.get(v.stack)) and pile.is_chain
+        }
         if len(self._spans) > self._sweep_at:
             self._spans = {value: span for value, span in self._spans.items() if is_current(value)}
             self._sweep_at = max(2 * len(self._spans), _MOST_HELD)

@@ -7,7 +7,7 @@ from itertools import islice
 from operator import attrgetter
 
 from gradsan.findings.model import Finding
-from gradsan.history.log import PAGE_SIZE, History
+from gradsan.history.log import History
 from gradsan.history.tracing import ancestors, breadth_first
 from gradsan.history.values import Leaf, Stack, Value
 from gradsan.rules.base import Detector
@@ -73,8 +73,6 @@ class UnusedGraphs:
         """Call this with the calls of each close step."""
         history, since = self._context.history, self._clock
         self._clock = history.tick()
-        if calls and self._clock - since > PAGE_SIZE:
-            calls = [call for call in history.calls() if call.clock > since]
         self._search(calls)
         passes = [backward for backward in history.backwards if backward.clock > since] if self._heaps else []
         for key, heap in list(self._heaps.items()):

@@ -20,6 +20,8 @@ from gradsan.rules.silent.not_optimized_steps import (
     first_use,
     has_nothing_to_train,
     tell_nothing_to_train,
+    tell_twins,
+    twin_of,
 )
 from gradsan.rules.suspects import Checksums, Suspect, Suspects
 from gradsan.source.cells import running_cell
@@ -76,7 +78,8 @@ class NotOptimized(UnsteppedOptimizers):
         loose = [leaf for leaf in backward.reached if not leaf.optimizers and _is_loose(leaf)]
         self._latest = backward if backward.reached else self._latest
         self._withdraw_trained()
-        if not loose:
+        # Until the first update by hand, nothing shows which parameters those will tend.
+        if not loose or not (self.context.history.optimizers or self.context.history.latest_applied):
             return
         if new := [leaf for leaf in loose if leaf not in self._known]:
             self._sort(new, backward)
@@ -150,7 +153,7 @@ class NotOptimized(UnsteppedOptimizers):
             return None
         if group.rebuilds >= AT_EXIT - 1:
             return None if group.was_used else _tell_rebuilt(group)
-        if group.checksums.may_have_changed(live):
+        if Checksums({x: total for x, total in group.checksums.items() if not _is_tended(x)}).may_have_changed(live):
             return None
         is_fed = any(leaf.contributions or leaf.read_clock for leaf in leaves)
         is_fed = is_fed or any(size is not None for size in live.gradient_sizes(leaves))
@@ -160,14 +163,17 @@ class NotOptimized(UnsteppedOptimizers):
         names, optimizer = leaves_words(leaves, self.context), getattr(self.context.history.latest_applied, "by", None)
         sources = {source() for leaf in leaves for source in self._sources.get(leaf, ())}
         replaced = isinstance(optimizer, Optimizer) and _have_replaced(leaves, sources, optimizer)
+        loose = list(filter(_is_loose, group.backward.reached))
+        for each in {each for leaf in group.backward.reached for each in leaf.optimizers}:
+            if twin := twin_of(each, group.backward):
+                return tell_twins(each, twin, loose, group.backward, self.context)
         idle = self._idle_optimizer(leaves)
         replaced |= idle is not None and idle.made_clock < leaves[0].made_clock and _is_trainable(idle, self.context)
         if idle is not None and not replaced and plain_container(innermost(group.stack)) is None:
-            loose = [leaf for leaf in group.backward.reached if _is_loose(leaf)]
             return tell_nothing_to_train(idle, loose, group.backward, self.context)
         optimizer = idle or optimizer
         # A network that only judges one tensor, as in style transfer, is meant to stay as it is.
-        is_judge = len(self._trained_parameters) < min(len(leaves), 2)
+        is_judge = len(self._trained_parameters) < min(len(leaves), 2) and _take_in_trained(loose, group.backward)
         is_fresh = not is_judge and not any(leaf.is_given for leaf in leaves)
         if not (replaced or is_fresh or idle):
             if any(leaf.read_clock for leaf in leaves):
@@ -185,7 +191,11 @@ class NotOptimized(UnsteppedOptimizers):
             story.then(*made).then(getattr(optimizer, "made_at", ()), "the optimizer is not given them")
         story.then(group.backward.stack, f"this has given them gradients in {counted(group.evidence, 'step')}")
         _note_layers(story, leaves, self.context)
-        _suggest_registering(story, group, optimizer)
+        if replaced and sources and group.leaves[0].made_step:
+            story.help("to go on from a copy, load its values into the model that is trained: `load_state_dict`")
+            story.help("or build the optimizer again, from the copy's parameters")
+        else:
+            _suggest_registering(story, group, optimizer)
         if replaced:
             story.note("the optimizer still holds what they replaced, which gets no gradient")
         elif idle is None:
@@ -211,6 +221,13 @@ def _is_tended(leaf: Leaf) -> bool:
 
 def _is_loose(leaf: Leaf) -> bool:
     return leaf.is_parameter and bool(leaf.made_at) and not _is_tended(leaf)
+
+
+def _take_in_trained(leaves: list[Leaf], backward: Backward) -> bool:
+    """Whether the leaves' layers are given something that is being trained. Taken to be so if that was not seen."""
+    own = set(leaves)
+    calls = [call for call in ancestors(backward.roots) if any(source.leaf in own for source in call.inputs)]
+    return not calls or any(value.leaf and _is_tended(value.leaf) for value in ancestors(calls))
 
 
 def _is_trainable(optimizer: Optimizer, context: Context) -> bool:

@@ -187,3 +187,28 @@ def tell_nothing_to_train(optimizer: Optimizer, fed: Sequence[Leaf], backward: B
         story.help("leave the parameters that are to be trained unfrozen, and give those to the optimizer")
     story.then(backward.stack, f"this gives gradients only to {leaves_words(fed, context)}")
     return story.then(optimizer.stepped_at, "so this changes nothing").finding
+
+
+def twin_of(optimizer: Optimizer, backward: Backward) -> Optimizer | None:
+    """An older optimizer with the very same parameters, if the pass also reaches fresh ones that have none."""
+    twins = [each for each in optimizer.leaves[0].optimizers if each.made_clock < optimizer.made_clock]
+    twin = next((each for each in twins if each.leaves == optimizer.leaves), None)
+    if twin is None or twin.stepped_clock < optimizer.made_clock:
+        return None
+    return (
+        twin
+        if any(x.is_parameter and not (x.optimizers or x.is_given or x.applied) for x in backward.reached)
+        else None
+    )
+
+
+def tell_twins(
+    optimizer: Optimizer, twin: Optimizer, fed: Sequence[Leaf], backward: Backward, context: Context
+) -> Finding:
+    names = leaves_words(fed, context)
+    message = f"two optimizers hold the same parameters, and none holds {names}"
+    story = Story(NAME, message, optimizer.made_at, backward.step, "warning")
+    story.then(twin.made_at, f"this takes {leaves_words(twin.leaves, context)}")
+    story.then(optimizer.made_at, "this takes them again")
+    story.then(backward.stack, f"this gives gradients to {names}, which nothing applies")
+    return story.help("give one of the two optimizers those parameters instead").finding

@@ -9,6 +9,7 @@ from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack
 from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
+from gradsan.rules.silent.not_optimized_steps import twin_of
 from gradsan.rules.suspects import Suspect, Suspects
 from gradsan.source.flow import split_at_common_function
 from gradsan.source.syntax import innermost
@@ -125,6 +126,8 @@ class StaleGradient(Detector):
 
     def _check_sums(self, leaves: list[Leaf], applied: Applied) -> None:
         if twice := [leaf for leaf in leaves if self._is_reapplied(leaf, applied)]:
+            if isinstance(applied.by, Optimizer) and twin_of(applied.by, twice[0].contributions[-1]):
+                return
             tell = partial(_tell_twice, twice, applied, self.context)
             self._count(("twice", applied.by), twice[0].contributions[-1], tell)
         elif isinstance(applied.by, Optimizer):
@@ -161,8 +164,12 @@ class StaleGradient(Detector):
             all(applied.by in each.optimizers or not each.optimizers for each in own.reached),
             _lies_after(applied.leaves, server, other),
         )
-        first = next(each for each in leaf.contributions if each.clock > self._fate(other).applied_by[server])
-        return _tell_leftover(applied, first, other, server, sum(signs) >= 2, self.context)
+        # Losses that share a trunk on purpose do not run through each other's heads. Adversaries do.
+        is_adversary = any(server in each.optimizers and applied.by not in each.optimizers for each in own.reached)
+        since = self._fate(other).applied_by[server]
+        later = (each for each in leaf.contributions if each.clock > since)
+        first = next((each for each in later if server not in self._fate(each).applied_by), own)
+        return _tell_leftover(applied, first, other, server, is_adversary or sum(signs) >= 2, self.context)
 
     def finish(self) -> None:
         """Settle the earlier passes. One that is not used by now, and is off all trained leaves, never will be."""
@@ -281,7 +288,10 @@ RULE = Rule(
         updates. Lost passes that are under 40% of those from their line, for fewer than 10 steps in a row. Shared
         parameters that several losses feed in one round get a note.
     """,
-    cannot_see="Reads and updates inside compiled code. Two `step()` calls with no backward between them.",
+    cannot_see="""
+        Reads and updates inside compiled code. Two `step()` calls with no backward between them. A sum of gradients
+        that you keep yourself and never reset, which looks just like momentum.
+    """,
     detector=StaleGradient,
     sensors=("gradients", "step_signatures"),
 )

@@ -13,6 +13,7 @@ EDITS: dict[str, Callable[[Request], list[Splice]]] = {
     "out-of-place": writes.out_of_place,
     "clone-before-write": writes.clone_before_write,
     "clone-operand": clones.clone_operand,
+    "cast-operand": clones.cast_operand,
     "clone-result": clones.clone_result,
     "detach": detaches.detach,
     "detach-after": detaches.detach_after,

@@ -1,4 +1,4 @@
-"""Edits that give a tensor memory of its own."""
+"""Edits that give a tensor memory of its own, perhaps in another dtype."""
 
 import libcst as cst
 
@@ -13,6 +13,10 @@ _SEVERAL_VIEWS = name_set("chunk split unbind tensor_split hsplit vsplit dsplit 
 
 def clone_operand(request: Request) -> list[Splice]:
     return ex.append_to_operand(request, "clone")
+
+
+def cast_operand(request: Request) -> list[Splice]:
+    return ex.append_to_operand(request, request.option("method"))
 
 
 def clone_result(request: Request) -> list[Splice]:

@@ -3,7 +3,7 @@ import ast
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure, Node
 from gradsan.history.values import Value
-from gradsan.rules.base import Context, Rule
+from gradsan.rules.base import Context, RepairCheck, Rule
 from gradsan.rules.shared.graphs import around_nodes
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import node_words, op_words, quoted, value_words
@@ -82,6 +82,8 @@ def _tell(maker: Value, odd: Value, call: Syntax, wanted: str, context: Context)
     story.then(call, f"{operation} accepts {_dtype(odd)} beside {wanted} in forward", maker.step)
     cast = f".{_CASTS[wanted]}()" if wanted in _CASTS else f".to(torch.{wanted})"
     is_primary = isinstance(written, ast.Name | ast.Attribute | ast.Subscript | ast.Call) and short_text(written)
+    if is_primary and wanted in _CASTS and isinstance(written, ast.Name | ast.Attribute):
+        return story.help(f"make it {wanted}", "cast-operand", call, text=short_text(written), method=_CASTS[wanted])
     how = f"pass `{short_text(written)}{cast}`" if is_primary else f"call `{cast}` on it first"
     return story.help(f"make it {wanted}: {how}")
 
@@ -122,4 +124,5 @@ RULE = Rule(
     cannot_see="Where a dtype came from, if that was in a loader's worker process.",
     errors=(ErrorKind.DTYPES_DIFFER,),
     explain=explain,
+    repair_check=RepairCheck.NEW_LOSS,
 )

@@ -1,65 +1,35 @@
 import ast
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from gradsan.findings.model import Finding, Severity
+from gradsan.findings.model import Finding
 from gradsan.history.tracing import ancestors, depth_first
 from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack, Value
 from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.raised import checkpoint_mismatch
-from gradsan.rules.shared.cuts import REENTRANT, cut_words, escapes_into, suggest_joining, switch_of, tell_cut
+from gradsan.rules.shared.cuts import escapes_into, switch_of
 from gradsan.rules.shared.graphs import around_cut
-from gradsan.rules.shared.story import Story
-from gradsan.rules.shared.words import leaves_words
 from gradsan.rules.silent import gradient_cut_notes
 from gradsan.rules.silent.gradient_cut_samples import JudgedSample, judged_sample, tell_sample
-from gradsan.rules.silent.gradient_cut_terms import DeadTerm, dead_terms
-from gradsan.rules.suspects import Checksums, Suspect, Suspects
+from gradsan.rules.silent.gradient_cut_story import AT_EXIT, Cut, tell_starved, tell_term
+from gradsan.rules.silent.gradient_cut_terms import dead_terms
+from gradsan.rules.suspects import Suspect, Suspects
 from gradsan.source.syntax import Syntax, innermost
-from gradsan.torchfacts.operators import COMPARISONS, DETACHING, Role
+from gradsan.torchfacts.operators import COMPARISONS, Role
 
 NAME = gradient_cut_notes.NAME
-_AT_EXIT = 3
 # Tracing a loss takes about as long as computing it, so after its first passes only some are traced.
 _FIRST_PASSES, _REST = 6, 50
 # A graph of a new size is traced too, but some programs make one in each step.
 _MOST_SIZES = 16
-# Steps that parameters must go without a gradient if they have had one before: during a run, and at its end.
-_LATE_PATIENCE, _LATE_AT_EXIT = 20, 10
-
-
-@dataclass(eq=False)
-class _Cut(Suspect):
-    """A cut. The evidence is the steps in which parameters behind it got no gradient, or a loss term no graph."""
-
-    patience, patience_at_exit = 5, _AT_EXIT
-    cut: Value
-    cause: Syntax
-    backward: Backward
-    # The parameters behind it that have had no gradient after the clock `since`, or only zeros.
-    starved: list[Leaf] = field(default_factory=list)
-    checksums: Checksums = field(default_factory=Checksums)
-    starved_steps: set[int] = field(default_factory=set)
-    term: DeadTerm | None = None
-    dead_passes: int = 0
-    # The calls of backward that it stands in the way of.
-    passes: set[Stack] = field(default_factory=set)
-    since: int = 0
-    # The step in which the cut appeared, if the parameters had gradients until then.
-    late_step: int | None = None
-
-    def is_ripe(self, *, at_exit: bool) -> bool:
-        if self.late_step is None or self.term is not None:
-            return super().is_ripe(at_exit=at_exit)
-        return self.evidence >= (_LATE_AT_EXIT if at_exit else _LATE_PATIENCE)
 
 
 @dataclass(eq=False)
 class _Sample(Suspect):
     """A sample. The evidence is the steps in which a loss that judges it has trained the sampler."""
 
-    patience, patience_at_exit = 5, _AT_EXIT
+    patience, patience_at_exit = 5, AT_EXIT
     latest: JudgedSample
     backward: Backward
     is_judge_trained: bool = False
@@ -73,7 +43,7 @@ class GradientCut(Detector):
         self._previous: dict[Stack, int] = {}
         self._traced: dict[Stack, int] = {}
         self._previous_pass = 0
-        self._suspects = Suspects[_Cut](self, self._judge)
+        self._suspects = Suspects[Cut](self, self._judge)
         self._samples = Suspects[_Sample](self, self._judge_sample)
         # For each call of backward: the sizes of its graphs, and the leaves that its largest one reached.
         self._sizes: dict[Stack, set[tuple[int, int]]] = {}
@@ -148,15 +118,15 @@ class GradientCut(Detector):
             suspect.starved += new
             suspect.checksums.add([] if cut.op.flat or late else new, self.context.live)
 
-    def _suspect(self, cut: Value, backward: Backward) -> _Cut:
+    def _suspect(self, cut: Value, backward: Backward) -> Cut:
         cause = _cause(cut)
-        suspect = self._suspects.setdefault((cause.place.file, cause.place.line), _Cut(cut, cause, backward))
+        suspect = self._suspects.setdefault((cause.place.file, cause.place.line), Cut(cut, cause, backward))
         suspect.backward, suspect.seen_step = backward, backward.step
         # The history forgets the inputs of an old call.
         suspect.cut = suspect.cut if suspect.cut.inputs or suspect.cut.stack != cut.stack else cut
         return suspect
 
-    def _review(self, suspect: _Cut) -> None:
+    def _review(self, suspect: Cut) -> None:
         suspect.evidence = max(len(suspect.starved_steps), suspect.dead_passes)
         self._suspects.review(suspect)
 
@@ -194,7 +164,7 @@ class GradientCut(Detector):
                 self._review(suspect)
             blamed.update(suspect.starved)
 
-    def _still_starved(self, suspect: _Cut) -> list[Leaf]:
+    def _still_starved(self, suspect: Cut) -> list[Leaf]:
         live = self.context.live
         leaves = list(filter(live.is_trainable, suspect.starved))
         if suspect.cut.op.flat:
@@ -206,13 +176,13 @@ class GradientCut(Detector):
     def _judge_sample(self, sample: _Sample) -> Finding | None:
         return None if sample.is_judge_trained else tell_sample(sample.latest, sample.backward, self.context)
 
-    def _judge(self, suspect: _Cut) -> Finding | None:
+    def _judge(self, suspect: Cut) -> Finding | None:
         if suspect.checksums.may_have_changed(self.context.live):
             suspect.starved = []
-        if suspect.term is not None and suspect.dead_passes >= _AT_EXIT:
-            cut, finding = suspect.term.cut, _tell_term(suspect, suspect.term, self.context)
+        if suspect.term is not None and suspect.dead_passes >= AT_EXIT:
+            cut, finding = suspect.term.cut, tell_term(suspect, suspect.term, self.context)
         elif suspect.starved:
-            suspect.term, cut, finding = None, suspect.cut, _tell_starved(suspect, self.context)
+            suspect.term, cut, finding = None, suspect.cut, tell_starved(suspect, self.context)
         else:
             return None
         finding.graph = around_cut(suspect.backward.roots, cut, self.context)
@@ -220,7 +190,7 @@ class GradientCut(Detector):
 
     def remark(self) -> None:
         explained = {leaf for suspect in self._suspects.values() for leaf in suspect.starved}
-        held = (leaf for each, steps in self._optimizer_steps.items() if steps >= _AT_EXIT for leaf in each.leaves)
+        held = (leaf for each, steps in self._optimizer_steps.items() if steps >= AT_EXIT for leaf in each.leaves)
         idle = list(filter(_is_untouched, dict.fromkeys(held)))
         idle = [leaf for leaf in idle if leaf not in explained and self.context.live.is_trainable(leaf)]
         if idle and self._passes:
@@ -274,44 +244,6 @@ def _cause(cut: Value) -> Syntax:
     if switch is None:
         return innermost(cut.stack)
     return switch[1] if isinstance(switch[0].statement, ast.With) else switch[0]
-
-
-def _tell_starved(suspect: _Cut, context: Context) -> Finding:
-    cut, leaves, backward = suspect.cut, list(suspect.starved), suspect.backward
-    if cut.op.name == REENTRANT:
-        return checkpoint_mismatch.tell_no_input(cut, leaves, backward.stack, "warning", context)
-    # That is a common way to hold a pretrained part still.
-    is_held = (cut.op.name in DETACHING or switch_of(cut)) and all(leaf.is_given for leaf in leaves)
-    is_deliberate = is_held if suspect.late_step is None else switch_of(cut)
-    severity: Severity = "note" if is_deliberate and context.history.has_trained else "warning"
-    when = "" if suspect.late_step is None else f" from step {suspect.late_step} on"
-    reason = "grad is switched off" if switch_of(cut) else cut_words(cut)
-    message = f"no gradient reaches {leaves_words(leaves, context)}{when}, because {reason}"
-    story = Story(NAME, message, suspect.cause, backward.step, severity)
-    them, they_are = ("it", "it is") if len(leaves) == 1 else ("them", "they are")
-    story.then(leaves[0].optimizers[-1].made_at, f"the optimizer is meant to train {them}")
-    tell_cut(story, cut)
-    story.then(backward.stack, f"the loss depends on {them} only across that cut")
-    story.in_every_step()
-    suggest_joining(story, cut, context.history)
-    return story.help(f"if {they_are} meant to stay as {they_are}, call `requires_grad_(False)` on {them}").finding
-
-
-def _tell_term(suspect: _Cut, dead: DeadTerm, context: Context) -> Finding:
-    cut, is_whole = dead.cut, dead.added is None
-    reason = "grad is switched off" if switch_of(cut) else cut_words(cut)
-    what = "the loss trains nothing" if is_whole else "a term of the loss changes no gradient"
-    story = Story(NAME, f"{what}, because {reason}", suspect.cause, suspect.backward.step, "warning")
-    tell_cut(story, cut)
-    if dead.term.leaf is not None and dead.term is not cut:
-        story.then(dead.term.stack, "this makes a new leaf, which silences the error but restores no graph")
-    if dead.added is not None:
-        story.then(dead.added.stack, "so this adds a constant")
-    story.then(suspect.backward.stack, "backward stops there" if is_whole else "backward never sees the term")
-    story.in_every_step()
-    story.note(f"behind the cut: {leaves_words([*suspect.starved] or dead.leaves, context)}")
-    suggest_joining(story, cut, context.history)
-    return story.finding
 
 
 RULE = Rule(

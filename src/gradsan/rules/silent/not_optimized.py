@@ -1,4 +1,3 @@
-import ast
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -23,31 +22,18 @@ from gradsan.rules.silent.not_optimized_steps import (
     tell_twins,
     twin_of,
 )
+from gradsan.rules.silent.not_optimized_story import (
+    LeftOut,
+    note_layers,
+    suggest_registering,
+    tell_dropped,
+    tell_rebuilt,
+)
 from gradsan.rules.suspects import Checksums, Suspect, Suspects
-from gradsan.source.cells import running_cell
 from gradsan.source.containers import plain_container
-from gradsan.source.flow import split_at_common_function
-from gradsan.source.syntax import called_name, innermost
+from gradsan.source.syntax import innermost
 
 _MOST_LEAVES = 4096
-_LAYERS_SHOWN = 8
-
-
-@dataclass(eq=False)
-class _LeftOut(Suspect):
-    """The parameters without an optimizer that one statement built. The evidence is passes between updates."""
-
-    # The first pass comes before any update.
-    patience, patience_at_exit = 8, AT_EXIT - 1
-    stack: Stack
-    backward: Backward
-    leaves: list[Leaf] = field(default_factory=list)
-    checksums: Checksums = field(default_factory=Checksums)
-    counted_clock: int = 0
-    # How often they were built anew, and whether earlier ones were read or written, as in an inner loop.
-    rebuilds: int = 0
-    was_used: bool = False
-    is_several_calls: bool = False
 
 
 @dataclass(eq=False)
@@ -63,9 +49,9 @@ class _Dropped(Suspect):
 class NotOptimized(UnsteppedOptimizers):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._groups = Suspects[_LeftOut](self, self._judge)
+        self._groups = Suspects[LeftOut](self, self._judge)
         self._dropped = Suspects[_Dropped](self, self._judge_dropped)
-        self._known: weakref.WeakKeyDictionary[Leaf, _LeftOut] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Leaf, LeftOut] = weakref.WeakKeyDictionary()
         # The last few parameters that each took its values from.
         self._sources: weakref.WeakKeyDictionary[Leaf, list[weakref.ref[Leaf]]] = weakref.WeakKeyDictionary()
         self._trained_parameters: set[Leaf] = set()
@@ -105,7 +91,7 @@ class NotOptimized(UnsteppedOptimizers):
             # One that is made during training is blamed on its own line, not on the call of the model.
             is_new = leaf.made_clock > began
             stack = leaf.made_at if is_new or not outwards else outwards[-1]
-            group = self._known[leaf] = self._groups.setdefault(_statement_at(stack[:1]), _LeftOut(stack, backward))
+            group = self._known[leaf] = self._groups.setdefault(_statement_at(stack[:1]), LeftOut(stack, backward))
             if is_new and group.leaves and group not in rebuilt and group.backward is not backward:
                 group.was_used |= any(old.read_clock or _is_tended(old) for old in group.leaves)
                 group.leaves, group.checksums, group.rebuilds = [], Checksums(), group.rebuilds + 1
@@ -144,22 +130,22 @@ class NotOptimized(UnsteppedOptimizers):
 
     def _judge_dropped(self, dropped: _Dropped) -> Finding | None:
         is_trained = dropped.was_used or dropped.checksums.may_have_changed(self.context.live)
-        return None if is_trained else _tell_dropped(dropped.latest, self.context)
+        return None if is_trained else tell_dropped(dropped.latest, self.context)
 
-    def _judge(self, group: _LeftOut) -> Finding | None:
+    def _judge(self, group: LeftOut) -> Finding | None:
         live, leaves = self.context.live, [leaf for leaf in group.leaves if not _is_tended(leaf)]
         updated = {dropped.latest.leaf.made_at for dropped in self._dropped.values()}
         if not leaves or any(leaf.made_at in updated for leaf in leaves):
             return None
         if group.rebuilds >= AT_EXIT - 1:
-            return None if group.was_used else _tell_rebuilt(group)
+            return None if group.was_used else tell_rebuilt(group)
         if Checksums({x: total for x, total in group.checksums.items() if not _is_tended(x)}).may_have_changed(live):
             return None
         is_fed = any(leaf.contributions or leaf.read_clock for leaf in leaves)
         is_fed = is_fed or any(size is not None for size in live.gradient_sizes(leaves))
         return self._tell_left_out(group, leaves) if is_fed else None
 
-    def _tell_left_out(self, group: _LeftOut, leaves: list[Leaf]) -> Finding | None:
+    def _tell_left_out(self, group: LeftOut, leaves: list[Leaf]) -> Finding | None:
         names, optimizer = leaves_words(leaves, self.context), getattr(self.context.history.latest_applied, "by", None)
         sources = {source() for leaf in leaves for source in self._sources.get(leaf, ())}
         replaced = isinstance(optimizer, Optimizer) and _have_replaced(leaves, sources, optimizer)
@@ -190,12 +176,12 @@ class NotOptimized(UnsteppedOptimizers):
         else:
             story.then(*made).then(getattr(optimizer, "made_at", ()), "the optimizer is not given them")
         story.then(group.backward.stack, f"this has given them gradients in {counted(group.evidence, 'step')}")
-        _note_layers(story, leaves, self.context)
+        note_layers(story, leaves, self.context)
         if replaced and sources and group.leaves[0].made_step:
             story.help("to go on from a copy, load its values into the model that is trained: `load_state_dict`")
             story.help("or build the optimizer again, from the copy's parameters")
         else:
-            _suggest_registering(story, group, optimizer)
+            suggest_registering(story, group, optimizer)
         if replaced:
             story.note("the optimizer still holds what they replaced, which gets no gradient")
         elif idle is None:
@@ -240,57 +226,11 @@ def _statement_at(stack: Stack) -> Hashable:
     return place.file, place.line
 
 
-def _note_layers(story: Story, leaves: list[Leaf], context: Context) -> None:
-    """The headline names only the first few parameters."""
-    names = context.names.of_leaves(sorted(leaves, key=lambda leaf: leaf.made_clock)) if len(leaves) > 3 else {}
-    layers = [f"`{layer}`" for layer in dict.fromkeys(name.rpartition(".")[0] for name in names.values()) if layer]
-    if len(layers) > 1:
-        more = f" and {len(layers) - _LAYERS_SHOWN} more" if len(layers) > _LAYERS_SHOWN else ""
-        story.note(f"their layers: {', '.join(layers[:_LAYERS_SHOWN])}{more}")
-
-
 def _have_replaced(leaves: list[Leaf], sources: set[Leaf | None], optimizer: Optimizer) -> bool:
     """Whether these have taken the place of parameters of the optimizer, which get no gradient any more."""
     idle = [leaf for leaf in optimizer.leaves if leaf.grad_clock < leaves[0].made_clock and not leaf.frozen_at]
     have_same_shapes = Counter(leaf.description for leaf in leaves) <= Counter(leaf.description for leaf in idle)
     return not sources.isdisjoint(idle) or (leaves[0].made_clock >= optimizer.made_clock and have_same_shapes)
-
-
-def _suggest_registering(story: Story, group: _LeftOut, optimizer: object) -> None:
-    built = innermost(group.stack)
-    container = plain_container(built)
-    if container is not None:
-        kind = "ModuleDict" if isinstance(container.node, ast.Dict | ast.DictComp) else "ModuleList"
-        kind = kind.replace("Module", "Parameter") if called_name(built.node) == "Parameter" else kind
-        advice = f"a plain container hides them from `parameters()`: use `nn.{kind}`"
-        story.help(advice, "wrap-container", container, kind=kind)
-    elif isinstance(optimizer, Optimizer) and optimizer.made_clock < group.leaves[0].made_clock:
-        cell = running_cell(optimizer.made_at)
-        if cell is not None and cell != running_cell(group.stack):
-            story.help(f"the optimizer of {cell.name} is older than these parameters: build it again")
-            return
-        early, late = split_at_common_function(optimizer.made_at, group.stack)
-        story.help("build the optimizer after the model is complete", "move-before", *late[-1:], *early[-1:])
-        story.help("or add them with `optimizer.add_param_group`")
-    else:
-        story.help("pass them to the optimizer too")
-
-
-def _tell_rebuilt(group: _LeftOut) -> Finding:
-    made = group.leaves[0].made_at
-    message = "these parameters are built again in each step, so they never learn"
-    story = Story(NAME, message, made, group.backward.step, "warning")
-    story.then(made, f"this has made new parameters {counted(group.rebuilds + 1, 'time')}")
-    story.then(group.backward.stack, "this gives them gradients, which nothing applies")
-    return story.help("build them once, in `__init__`, before the optimizer is made").finding
-
-
-def _tell_dropped(update: OutOfPlaceUpdate, context: Context) -> Finding:
-    name, syntax = leaves_words([update.leaf], context), innermost(update.value.stack)
-    message = f"the update of {name} goes into a new tensor, which is dropped"
-    story = Story(NAME, message, syntax, update.value.step, "warning")
-    story.then(syntax, "this makes a new tensor, and leaves the parameter as it was")
-    return story.help("update it in place, under `torch.no_grad()`", "in-place", syntax).finding
 
 
 RULE = Rule(

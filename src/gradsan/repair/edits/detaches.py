@@ -67,8 +67,10 @@ def detach_before(request: Request) -> list[Splice]:
 def _rebinding(request: Request) -> str:
     tree, name = request.tree, request.option("name")
     scope = tree.scope(request.node)
-    require(names.mentions(tree, scope, name), "the function does not use that name")
-    require(not name.isidentifier() or name in names.bound(tree, scope), "not a local variable")
+    target = ast.parse(name, mode="eval").body
+    for each in map(ast.unparse, target.elts) if isinstance(target, ast.Tuple) else [name]:
+        require(names.mentions(tree, scope, each), "the function does not use that name")
+        require(not each.isidentifier() or each in names.bound(tree, scope), "not a local variable")
     return f"{name} = {_detached(request, name)}"
 
 

@@ -93,10 +93,12 @@ FAULTS = {
     "a moved model is left frozen": (
         "no-graph",
         """
-        model = nn.Linear(2, 1).to("cpu")
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        model, actor = nn.Linear(2, 1).to("cpu"), nn.Linear(2, 1)
+        optimizer, other = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, actor))
         for step in range(2):
-            model(torch.randn(4, 2)).square().mean().backward()
+            with torch.no_grad():
+                target = actor(torch.randn(4, 2))
+            F.mse_loss(model(torch.randn(4, 2)), target).backward()
             optimizer.step()
             model.requires_grad_(False)  # guilty
         """,

@@ -26,6 +26,11 @@ def explain(failure: Failure, context: Context) -> list[Finding]:
     root = roots[0]
     cuts = [cut for cut in cuts_before(roots, context.history) if cut.op is not UNSEEN]
     frozen = [value.leaf for value in ancestors(roots) if value.leaf is not None and not value.tracked]
+    # What this backward used to train, if that is frozen now. A detached target was there all along.
+    earlier = (each.reached for each in context.history.backwards if each.stack == failure.stack and each.reached)
+    once_fed = [leaf for leaf in next(earlier, ()) if leaf.optimizers]
+    if once_fed and set(frozen).issuperset(once_fed):
+        return [_tell_frozen(failure, once_fed, context)]
     behind = {cut: leaves_behind(cut) for cut in cuts[:64]}
     trained = [cut for cut, leaves in behind.items() if any(leaf.optimizers for leaf in leaves)]
     if trained or (cuts and not any(leaf.optimizers for leaf in frozen)):

@@ -31,7 +31,7 @@ from gradsan.rules.silent.not_optimized_story import (
 )
 from gradsan.rules.suspects import Checksums, Suspect, Suspects
 from gradsan.source.containers import plain_container
-from gradsan.source.syntax import innermost
+from gradsan.source.syntax import called_name, innermost
 
 _MOST_LEAVES = 4096
 
@@ -177,7 +177,7 @@ class NotOptimized(UnsteppedOptimizers):
             story.then(*made).then(getattr(optimizer, "made_at", ()), "the optimizer is not given them")
         story.then(group.backward.stack, f"this has given them gradients in {counted(group.evidence, 'step')}")
         note_layers(story, leaves, self.context)
-        if replaced and sources and group.leaves[0].made_step:
+        if replaced and group.leaves[0].made_step and (sources or called_name(built.node) == "deepcopy"):
             story.help("to go on from a copy, load its values into the model that is trained: `load_state_dict`")
             story.help("or build the optimizer again, from the copy's parameters")
         else:

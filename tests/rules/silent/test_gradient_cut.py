@@ -89,7 +89,9 @@ def policy(tmp_path, loss, draw="sample", is_critic_live=True, more=""):
 
 
 @pytest.mark.parametrize("is_critic_live", [True, False])
-@pytest.mark.parametrize("loss", ["(0.2 * log_p - q).mean()", "-q.mean() + 0.2 * log_p.mean()"])
+@pytest.mark.parametrize(
+    "loss", ["(0.2 * log_p - q).mean()", "-q.mean() + 0.2 * log_p.mean()", "(0.2 * log_p - action.cos()).mean()"]
+)
 def test_a_sample_that_a_critic_judges_needs_a_graph(tmp_path, loss, is_critic_live):
     path = policy(tmp_path, loss, is_critic_live=is_critic_live)
     [finding] = run_file(path).alarms
@@ -102,6 +104,9 @@ def test_a_sample_that_a_critic_judges_needs_a_graph(tmp_path, loss, is_critic_l
     [
         {"loss": "(0.2 * log_p - q).mean()", "draw": "rsample"},
         {"loss": "-(log_p * q.detach()).mean()"},
+        {"loss": "-log_p[q > q.median()].mean()"},
+        {"loss": "-log_p.mean()"},
+        {"loss": "(mean - drawn).mean()"},
         {"loss": "-(log_p * q.detach() + q).mean()"},
         {"loss": "(mean.square() + (q - 1).square()).mean()", "more": "critic_optimizer.step()"},
     ],
@@ -116,11 +121,12 @@ def test_a_sample_that_needs_no_graph_is_left_alone(tmp_path, program):
         ("(w == w).float().log().sum()", False),
         ("torch.where(w.abs() < 9, 0.0, -torch.inf).sum()", False),
         ("torch.distributions.Uniform(-9.0, 9.0).log_prob(w).sum()", False),
+        ("torch.distributions.Normal(w, 1.0).entropy().sum()", False),
         ("(w.abs() > 0.1).float().sum()", True),
         ("torch.where(w.gt(0), 1.0, 0.0).sum()", True),
     ],
 )
-def test_a_test_of_the_support_is_no_dead_term(tmp_path, term, is_fault):
+def test_a_constant_of_a_distribution_is_no_dead_term(tmp_path, term, is_fault):
     program = f"""
         w = torch.ones(3, requires_grad=True)
         optimizer = torch.optim.SGD([w], lr=0.01)

@@ -18,7 +18,7 @@ def loop(setup, *, steps=12, clear="optimizer.zero_grad()", step="optimizer.step
 
 OWN = "optimizer = torch.optim.SGD(net.parameters(), lr=0.1)"
 OTHER = "other = nn.Linear(3, 3)\noptimizer = torch.optim.SGD(other.parameters(), lr=0.1)  # guilty"
-LOADED = "net.load_state_dict({name: value + 1 for name, value in net.state_dict().items()})\n"
+LOADED = "net.load_state_dict(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).state_dict())\n"
 FAULTS = {
     "no step": loop(OWN, step="pass", mark="  # guilty"),
     "no step, but clipping": loop(OWN, step="nn.utils.clip_grad_norm_(net.parameters(), 1)", mark="  # guilty"),

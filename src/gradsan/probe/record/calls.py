@@ -16,6 +16,8 @@ _COMPUTE = Role.COMPUTE
 # These can give a tensor and an array the same memory.
 _WRAPPING = frozenset({"as_tensor", "asarray", "frombuffer"})
 _SHARING = frozenset({"numpy", "__array__"})
+# Each result is one argument, in a shape that the others decide.
+_ONE_FOR_EACH = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
 _NOT_TENSORS = frozenset({int, float, bool, str, slice, type(None), type(...)})
 
 
@@ -86,6 +88,7 @@ class Calls(Part):
             results = list(tensors_in((result,)))
             # With a graph, all results share one node, which leads to every input.
             is_paired = op.name.startswith(private.FOREACH) and first == next_sequence()
+            is_paired |= op.name in _ONE_FOR_EACH and len(inputs) == len(results)
             for index, tensor in enumerate(results):
                 same = tensors.known(tensor)
                 if same is not None:

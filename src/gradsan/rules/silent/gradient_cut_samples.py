@@ -15,12 +15,13 @@ from gradsan.rules.silent.gradient_cut_terms import computed_from, summands
 
 # These have no differentiable form.
 _DISCRETE = frozenset({"multinomial", "bernoulli", "binomial", "poisson", "floor", "argmax"})
+_LOGARITHMS = frozenset({"log", "log1p", "softplus", "log_sigmoid"})
 _MULTIPLYING = frozenset({"mul", "mul_", "__imul__", "__rmul__", "matmul", "__matmul__", "dot", "einsum"})
 
 
 @dataclass
 class JudgedSample:
-    """A term of the loss is a network's verdict on a sample, as a critic's on an action."""
+    """A term of the loss is a verdict on a sample, as a critic's on an action."""
 
     cut: Value
     added: Value
@@ -42,8 +43,11 @@ def judged_sample(backward: Backward, cuts: dict[Value, list[Leaf]], calls: list
             continue
         for term, added in summands(backward.roots):
             if added is not None and term in drawn and not _reaches(term, sampler):
-                used = (source.leaf for call in ancestors([term]) if call in drawn for source in call.inputs)
-                if judge := {leaf for leaf in used if leaf is not None and leaf.is_parameter}.difference(sampler):
+                path = [call for call in ancestors([term]) if call in drawn and call.stack != stack]
+                used = {source.leaf for call in path for source in call.inputs}
+                judge = {leaf for leaf in used if leaf is not None and leaf.is_parameter}.difference(sampler)
+                # With no network, it may be the part of a log-density that corrects for squashing.
+                if judge or (path and not any(call.op.name in _LOGARITHMS for call in path)):
                     return JudgedSample(own[0], added, sampler, judge)
     return None
 

@@ -144,7 +144,7 @@ def suggest_joining(story: Story, cut: Value, history: History | None = None) ->
         is_bare = _is_bare_switch(switch[0])
         if is_bare and isinstance(switch[0].scope, ast.FunctionDef) and switch[0].scope is not switch[1].scope:
             story.help("this call lasts beyond its function: switch grad off for a block, with `with torch.no_grad():`")
-        elif is_bare or not _is_relied_on(story, cut, switch[1], history):
+        if is_bare or not _is_relied_on(story, cut, switch[1], history):
             story.help("leave grad on for what the loss is computed from", "remove-statement", switch[0])
     elif _is_deep_copy(cut):
         story.help("to differentiate through a copy of a model, use `torch.func.functional_call` with cloned weights")

@@ -11,12 +11,14 @@ from forked_fix import fix
 from verdicts import judged
 
 CASES = Path(__file__).parents[1] / "cases"
-# No edit that gradsan knows repairs these.
+# No edit that gradsan knows repairs these, or only their author can choose one.
 DECLINED = """
     adapter-restored-in-frozen-mode derivative-taken-against-fresh-slice backward-one-arg-two-outputs numpy-smoothing
     backward-returns-numpy penalty-on-reshaped-mix replay-buffer-attached-actions
     checkpoint-lambda-late-binding generator-step-on-detached-fake copy-trained-with-old-optimizer
     model-zero-grad-misses-head rotation-built-with-torch-tensor weight-penalty-from-state-dict
+    generator-optimizer-never-stepped network-made-again-below-optimizer optimizer-holds-only-frozen-head
+    running-sum-starts-as-alias-of-input
 """
 
 

@@ -19,7 +19,7 @@ from gradsan.probe import private
 from gradsan.probe.private import BUFFERS, MODULES, PARAMETERS
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import PLAIN, Tensors
-from gradsan.source.syntax import frames_of
+from gradsan.source.syntax import Syntax, called_name, frames_of
 
 _DEEPEST_CONTAINER = 8
 _LARGEST_CONTAINER = 100_000
@@ -112,7 +112,8 @@ class Names:
         leaf = min(leaves, key=lambda leaf: leaf.made_clock, default=None)
         for syntax in frames_of(leaf.made_at if leaf else ()):
             if syntax.place.function not in builders and isinstance(syntax.statement, ast.Assign):
-                return syntax.at(syntax.statement.value).assigned_name() or type(module).__name__
+                name = syntax.at(syntax.statement.value).assigned_name()
+                return name if name and not _builds_part(syntax, module) else type(module).__name__
         return type(module).__name__
 
     def _user_frames(self) -> Iterator[FrameType]:
@@ -189,6 +190,16 @@ class Names:
 def _members(module: Any, table: str) -> dict[str, Any]:
     members = vars(module).get(table)
     return dict(members.items()) if members is not None else {}
+
+
+def _builds_part(syntax: Syntax, module: Any) -> bool:
+    """Whether an assignment builds only one of the module's layers. A wrapper, such as DDP, goes by what it wraps."""
+    called = called_name(getattr(syntax.statement, "value", None))
+    while called != type(module).__name__ and len(children := list(torch.nn.Module.children(module))) == 1:
+        module = children[0]
+    is_repeated = any(isinstance(node, ast.For | ast.While) for node in syntax.outwards())
+    parts = {type(part).__name__ for part in torch.nn.Module.modules(module) if part is not module}
+    return called in parts and (is_repeated or called != type(module).__name__)
 
 
 def _unregistered(module: Any, kinds: set[type]) -> Iterator[tuple[str, Any]]:

@@ -74,7 +74,7 @@ class Monitor:
 
     def concerns(self, error: BaseException, *, in_backward: bool = False) -> bool:
         said = f"{type(error).__name__} {error.args[:1]}"
-        if not isinstance(error, Exception) or ErrorKind.OUTSIDE_AUTOGRAD.search(said):
+        if not isinstance(error, Exception) or ErrorKind.OUTSIDE_AUTOGRAD.search(said) or ErrorKind.SIGNAL.search(said):
             return False
         return in_backward or (bool(error.args) and catalog.is_autograd_error(error.args[0]))
 

@@ -71,6 +71,8 @@ class ErrorKind(Enum):
 
     # Failures of memory, a device or another rank surface in backward. Matched on the type's name, then the message.
     OUTSIDE_AUTOGRAD = r"^OutOfMemoryError|^Dist\w*Error|^AcceleratorError|gloo/|NCCL|by peer"
+    # A checkpoint raises this to end its recomputation early, and catches it.
+    SIGNAL = r"^_StopRecomputationError"
     # Such an error was explained in the process where it happened.
     FROM_OTHER_PROCESS = r"Traceback \(most recent call last\)"
 

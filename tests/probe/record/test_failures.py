@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gradsan
 from gradsan.session.schedule import FIRST_STEPS
@@ -78,3 +79,12 @@ def test_a_function_keeps_its_variables_and_what_locals_gave_it():
         with pytest.raises(RuntimeError):
             backward_twice(hidden)
         assert options["hidden"] is hidden
+
+
+def test_the_signal_that_ends_a_recomputation_is_no_error():
+    def forces(x):
+        return torch.autograd.grad(x.sin().exp().sum(), x, create_graph=True)[0]
+
+    with gradsan.watch() as watcher:
+        checkpoint(forces, torch.ones(3, requires_grad=True) * 2, use_reentrant=False).sum().backward()
+    assert watcher.findings == []

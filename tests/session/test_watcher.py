@@ -104,6 +104,17 @@ SAME_OUTPUT = {
             torch.tensor(torch.ones(1))
             torch.ones(1).std()
     """,
+    "warnings show once, in close and light steps": """
+        w, mask = torch.ones(3, requires_grad=True), torch.ones(3, dtype=torch.uint8)
+        for step in range(420):
+            (w * torch.ones(3)[mask]).sum().backward()
+    """,
+    "a warning from a light step does not show again": """
+        w = torch.ones(3, requires_grad=True)
+        for step in range(420):
+            mask = torch.ones(3, dtype=torch.uint8 if step > 100 else torch.bool)
+            (w * torch.ones(3)[mask]).sum().backward()
+    """,
     "tracebacks keep their frames": "nn.Sequential(nn.Linear(2, 2))(torch.ones(3))",
     "tracebacks through Python functions": "F.cross_entropy(torch.ones(2, 2), torch.ones(5).long())",
     "tracebacks through backward": "torch.ones(1).sum().backward()",

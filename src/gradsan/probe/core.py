@@ -98,6 +98,7 @@ class Probe:
             self.tier.is_close = False
             self.guard.run(self.part(Templates).settle)
             self.guard.run(self.sensors.window_ended)
+            self.guard.run(self.part(Stacks).shown_warnings.share)
             self.modes.current.sync()
         if self.patches.is_active:
             self.guard.run(self.light.install)
@@ -116,6 +117,7 @@ class Probe:
         self.light.remove()
         self.tier.is_close, self.tier.close_since = self.tier.can_be_close, self._history.step + is_midway
         self._history.forget_calls()
+        self.guard.run(self.part(Stacks).shown_warnings.share)
         self.guard.run(self.part(Tensors).catch_up)
         self.guard.run(self.sensors.catch_up)
         self.modes.current.sync()

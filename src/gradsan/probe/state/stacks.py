@@ -1,6 +1,5 @@
 """Turns live frames into recorded stacks, and knows which of them are the user's."""
 
-import builtins
 import os
 import sys
 import sysconfig
@@ -11,6 +10,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from gradsan.history.values import Stack, StackEntry
+from gradsan.probe.python.shown_warnings import ShownWarnings
 from gradsan.probe.python.tracebacks import RELAY_NAME, traceback_of
 
 _DEEPEST = 8
@@ -50,7 +50,7 @@ class Stacks:
         self.count = 0
         self._no_callers = _Memo(())
         self._memos: dict[Stack, _Memo] = {}
-        self._registries: dict[str, dict[Any, Any]] = {}
+        self.shown_warnings = ShownWarnings()
 
     def entry(self, frame: FrameType) -> StackEntry:
         return self.entries.get(id(frame.f_code) + frame.f_lasti) or self._intern(frame, frame.f_lasti, frame.f_lineno)
@@ -149,11 +149,7 @@ class Stacks:
         code = _relay.__code__.replace(
             co_filename=entry.code.co_filename, co_firstlineno=entry.line, co_name=RELAY_NAME
         )
-        # Not the caller's own globals: holding those would keep its tensors alive.
-        shown = frame.f_globals.get("__warningregistry__") or self._registries.setdefault(entry.code.co_filename, {})
-        namespace = {"__name__": frame.f_globals.get("__name__", "<string>"), "__warningregistry__": shown}
-        # PyTorch's C++ imports modules through the calling frame's builtins.
-        entry.relay = FunctionType(code, {**namespace, "__builtins__": builtins})
+        entry.relay = FunctionType(code, self.shown_warnings.globals_for(frame))
         return entry.relay
 
 

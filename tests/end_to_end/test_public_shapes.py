@@ -192,3 +192,21 @@ def test_a_freeze_that_begins_late_gets_a_note(tmp_path):
     """
     path = write_program(tmp_path, program)
     assert [(f.severity, f.cause.line) for f in run_file(path).findings] == [("note", *marked_lines(path))]
+
+
+@pytest.mark.parametrize("freeze", ["p.requires_grad = {}", "p.requires_grad_({})"])
+@pytest.mark.parametrize("steps", [100, 203])
+def test_a_critic_that_is_frozen_only_for_the_actors_loss_gets_none(tmp_path, freeze, steps):
+    program = f"""
+        def main():
+            actor, critic = nn.Linear(3, 3), nn.Linear(3, 1)
+            for_actor, for_critic = (torch.optim.Adam(each.parameters()) for each in (actor, critic))
+            for _ in range({steps}):
+                x = torch.randn(8, 3)
+                for_critic.zero_grad(); critic(x).square().mean().backward(); for_critic.step()
+                for p in critic.parameters(): {freeze.format(False)}
+                for_actor.zero_grad(); critic(actor(x)).mean().backward(); for_actor.step()
+                for p in critic.parameters(): {freeze.format(True)}
+        main()
+    """
+    assert run_file(write_program(tmp_path, program)).findings == []

@@ -53,6 +53,7 @@ class GradientCut(Detector):
         self._round: dict[Stack, None] = {}
         self._is_round_over = False
         self._optimizer_steps: Counter[Optimizer] = Counter()
+        self._seen_clocks: dict[Optimizer, int] = {}
         self._notes: dict[int, Finding] = {}
 
     def resumed(self) -> None:
@@ -136,6 +137,7 @@ class GradientCut(Detector):
             return
         if len(self._optimizer_steps) < 64:
             self._optimizer_steps[event.by] += 1
+            self._seen_clocks[event.by] = event.clock
         for sample in self._samples.values():
             trained = {leaf for leaf in event.leaves if sample.backward in leaf.contributions}
             sample.is_judge_trained |= not trained.isdisjoint(sample.latest.judge)
@@ -195,8 +197,8 @@ class GradientCut(Detector):
         idle = [leaf for leaf in idle if leaf not in explained and self.context.live.is_trainable(leaf)]
         if idle and self._passes:
             self._notes[-1] = gradient_cut_notes.idle(idle, self.context.history.calls(), self.context)
-        for optimizer in self._optimizer_steps:
-            if frozen := gradient_cut_notes.frozen_late(optimizer, self.context):
+        for optimizer, clock in self._seen_clocks.items():
+            if frozen := gradient_cut_notes.frozen_late(optimizer, clock, self.context):
                 self._notes.setdefault(4, frozen)
         if self._notes:
             self.context.report(self._notes[min(self._notes)])

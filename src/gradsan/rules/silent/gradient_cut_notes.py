@@ -97,9 +97,12 @@ def idle(leaves: list[Leaf], calls: Iterable[Value], context: Context) -> Findin
     return Story(NAME, message, cause, None, "note").finding
 
 
-def frozen_late(optimizer: Optimizer, context: Context) -> Finding | None:
-    """Parameters that were trained, then frozen, and that the optimizer has gone on without."""
-    frozen = {x: x.frozen_by for x in optimizer.leaves if x.frozen_by and 0 < x.grad_clock < x.frozen_by.clock}
+def frozen_late(optimizer: Optimizer, seen_clock: int, context: Context) -> Finding | None:
+    """Parameters that were trained, then frozen, and that the optimizer has gone on without.
+
+    Its last closely watched step, at `seen_clock`, must come after the freeze: a light step may undo one unseen.
+    """
+    frozen = {x: by for x in optimizer.leaves if (by := x.frozen_by) and 0 < x.grad_clock < by.clock < seen_clock}
     leaves = [x for x, by in frozen.items() if by.step + _FROZEN_STEPS <= optimizer.stepped_step]
     leaves = [leaf for leaf in leaves if not context.live.is_trainable(leaf)]
     if not leaves:

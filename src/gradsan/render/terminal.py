@@ -94,7 +94,7 @@ def found_words(findings: list[Finding]) -> str:
 
 
 def checked_words(coverage: Coverage) -> str:
-    return f"{coverage.checked_closely} of {counted(coverage.backward_passes, 'backward pass')} checked closely"
+    return f"{coverage.checked_closely:,} of {counted(coverage.backward_passes, 'backward pass')} checked closely"
 
 
 def remark(text: str) -> Line:

@@ -118,6 +118,10 @@ STATEMENTS = {
         ("z = «x.exp()»", None),
     ],
     "clone-operand text=y": [("z = «x @ y[0].t()»", "z = x @ y[0].t().clone()"), ("z = «x @ x»", None)],
+    "cast-operand text=y method=float": [
+        ("z = «F.huber_loss(x, y)»", "z = F.huber_loss(x, y.float())"),
+        ("z = «F.huber_loss(x, x)»", None),
+    ],
     "detach-operand index=0": [("z = «judge(x)».mean()", "z = judge(x.detach()).mean()"), ("«x *= y»", None)],
     "clone-result": [
         ("z = «y.detach()».cpu()", "z = y.detach().cpu().clone()"),

@@ -29,9 +29,11 @@ def test_a_generators_loss_never_comes_to_train_the_discriminator(cut, last, tmp
     texts = "opt_disc.zero_grad()", "", "opt_disc.step()", "opt_disc.step(); opt_disc.zero_grad()"
     # Whatever the rules find: here, a finding that the edit would end.
     finding = Finding("stale-gradient", "warning", "", Place(str(path), 1))
+    assert not any("opt_disc" in str(each.remedy.changes) for each in fix(path)[0].repairs)
+    # The edit also moves the finding about the generator, and that alone would reject it.
+    path.write_text(path.read_text().replace("in (gen, disc))", "in (gen, disc))  # gradsan: ignore[not-optimized]"))
     verdict = judged(path, *texts, finding=finding)
     assert verdict.startswith("rejected") and "a loss that is there for other parameters" in verdict, verdict
-    assert not any("opt_disc" in str(each.remedy.changes) for each in fix(path)[0].repairs)
 
 
 TWO_LOSSES = """

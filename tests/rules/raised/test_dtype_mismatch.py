@@ -36,7 +36,8 @@ def test_a_prediction_from_autocast_is_cast_up(tmp_path):
         F.huber_loss(pred, torch.rand(8, 1)).backward()  # guilty
     """
     told = explained(tmp_path, program, "dtype-mismatch")
-    assert told.help == "make it float32: pass `pred.float()`"
+    assert told.help == "make it float32"
+    assert told.edits == [["F.huber_loss(pred.float(), torch.rand(8, 1)).backward()"]]
 
 
 def test_a_prediction_promoted_by_a_constant(tmp_path):

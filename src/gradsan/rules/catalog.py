@@ -27,6 +27,7 @@ _MODULES = (
     "raised.ddp_mismatch",
     "raised.non_scalar_loss",
     "raised.dtype_mismatch",
+    "raised.compile_limit",
     "silent.hidden_write",
     "silent.stale_value",
     "silent.graph_leak",

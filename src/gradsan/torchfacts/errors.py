@@ -54,6 +54,9 @@ class ErrorKind(Enum):
     CHECKPOINT_WITHOUT_OUTPUT = r"none of output has requires_grad"
     TWO_SHAPES = r"(?s)torch\.Size\((\[.*?\])\).*?torch\.Size\((\[.*?\])\)"
 
+    DONATED_BUFFERS = r"non-empty donated buffers"
+    COMPILED_TWICE = r"does not currently support double backward"
+
     DDP_UNFINISHED = r"Expected to have finished reduction"
     DDP_UNUSED_INDICES = r"did not receive grad for rank \d+: ([\d ]+)"
     DDP_READY_TWICE = r"mark a variable ready only once"

@@ -1,0 +1,1 @@
+"""The private APIs of `torch.compile` that gradsan relies on."""

@@ -1,0 +1,1 @@
+"""The private APIs of `torch.distributed` that gradsan relies on."""

@@ -22,6 +22,7 @@ class Config:
     steps: int | None = None
     check_functions: bool = False
     every_step: bool = False
+    eager: bool = False
     fail_on: FailOn = "warning"
     color: Color = "auto"
 

@@ -12,5 +12,6 @@ class Settings:
     pdb: bool = False
     check_functions: bool = False
     every_step: bool = False
+    eager: bool = False
     # The first and the last step to watch closely, instead of sampling.
     watch_steps: tuple[int, int] | None = None

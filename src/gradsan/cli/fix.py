@@ -18,6 +18,7 @@ _MOST_STEPS = 2000
 @click.option(
     "--steps", metavar="N", type=click.IntRange(min=1), help=f"End each run after N steps (default: {_MOST_STEPS})."
 )
+@options.eager
 @options.check_functions
 @options.select
 @options.ignore

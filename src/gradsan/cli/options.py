@@ -29,6 +29,9 @@ check_functions = click.option(
 every_step = click.option(
     "--every-step/--no-every-step", default=None, help="Watch every step closely, instead of a sample."
 )
+eager = click.option(
+    "--eager/--no-eager", default=None, help="Run compiled code eagerly, for a diagnosis. This changes its numbers."
+)
 
 
 def _span(_context: click.Context, _option: click.Parameter, value: str | None) -> tuple[int, int] | None:

@@ -96,6 +96,8 @@ class Failure:
     # The Function that was being applied or differentiated, and when that began.
     function: Function | None = None
     began: int = 0
+    # Raised while a region was compiled, by the compiler's stand-ins.
+    is_compiling: bool = False
     # Further records: what sensors add, `Overwritten`, `Unreached`, and each `Function` whose backward ran lately.
     evidence: list[object] = field(default_factory=list)
 

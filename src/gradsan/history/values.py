@@ -102,6 +102,8 @@ class Mark(Generic[T]):
 
 # A call such as `.float()` that handed back this very tensor instead of a copy.
 RETURNED_BY = Mark[tuple[Op, Stack]]()
+# It is an output of this compiled region, whose nodes it has. The region's inputs are those of its graph.
+COMPILED_IN = Mark[Value]()
 # It is a gradient, or was computed from one.
 FROM_GRADIENT = Mark[bool]()
 # It is this leaf's `.grad`, or shares its memory.

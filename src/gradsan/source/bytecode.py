@@ -38,6 +38,14 @@ def position_of(code: CodeType, offset: int) -> Position:
     return _positions(CodeKey(code))[max(offset, 0) // 2]
 
 
+def offset_of(code: CodeType, position: Position) -> int:
+    """The first instruction from that span of the source, or else from its line."""
+    positions = _positions(CodeKey(code))
+    if position in positions:
+        return 2 * positions.index(position)
+    return 2 * next((at for at, each in enumerate(positions) if each[0] == position[0]), 0)
+
+
 @lru_cache(maxsize=8)
 def _positions(key: CodeKey) -> list[Position]:
     """Python can only read them from the start."""

@@ -50,6 +50,9 @@ class Light(Part):
     is_installed: bool = False
     # While one of PyTorch's optimizers makes its many small writes.
     is_bypassed: bool = False
+    # How many compiled calls are running, and whether the wrappers are wanted once they have ended.
+    _aside: int = 0
+    _is_due: bool = False
     # The thread that trains, and its mode.
     _thread: int = 0
     mode: Any = None
@@ -61,7 +64,8 @@ class Light(Part):
         self._swap(False)
 
     def install(self) -> None:
-        if self.is_installed:
+        if self.is_installed or self._aside:
+            self._is_due = True
             return
         if not self._swaps:
             self._build()
@@ -71,15 +75,23 @@ class Light(Part):
         self._swap(True)
 
     def remove(self) -> None:
+        self._is_due = False
         self._swap(False)
         if self in sys.meta_path:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def step_aside(self) -> Callable[[], None]:
         """Take the wrappers out until the returned function is called."""
-        was_installed = self.is_installed
+        if not self._aside:
+            self._is_due = self.is_installed
+        self._aside += 1
         self._swap(False)
-        return lambda: self._swap(was_installed and not self.tier.is_close)
+        return self._come_back
+
+    def _come_back(self) -> None:
+        self._aside -= 1
+        if self._is_due and not self.tier.is_close:
+            self.guard.run(self.install)
 
     def _swap(self, is_wanted: bool) -> None:
         if is_wanted != self.is_installed:

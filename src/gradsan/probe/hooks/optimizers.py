@@ -50,13 +50,23 @@ class Optimizers(Part):
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not is_dynamo_compiling():
-                self.guard.run(self._after, optimizer)
-                if self.requests:
-                    self.requests.act()
+                self.end(optimizer)
 
         for register, hook in ((register_optimizer_step_pre_hook, before), (register_optimizer_step_post_hook, after)):
             private.keep_from_compiler(hook, callees_too=True)
             self.patches.on_undo(register(hook).remove)
+
+    def begin_compiled(self, optimizer: Any) -> bool:
+        """A graph is about to update its parameters. Returns whether that is a step which no hook has announced."""
+        if id(optimizer) in self.threads.current.steps:
+            return False
+        self.guard.run(self._before, optimizer, (optimizer,), {})
+        return True
+
+    def end(self, optimizer: Any) -> None:
+        self.guard.run(self._after, optimizer)
+        if self.requests:
+            self.requests.act()
 
     def _zero_grad(self, original: Any, args: Any, kwargs: Any) -> Any:
         """Run it unwatched and tell the sensors once, which saves two recorded calls for each parameter."""

@@ -38,6 +38,8 @@ class Patches:
         self.replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}
         # The compiler knows PyTorch's functions by identity: owner, name, original and wrapper of each.
         self._functions: list[tuple[Any, str, Any, Any]] = []
+        # How many compiled calls are running.
+        self._shown = 0
         self._is_compiler_told = False
 
     def on_undo(self, action: Callable[[], None]) -> None:
@@ -50,7 +52,9 @@ class Patches:
         # If someone wrapped ours meanwhile, it has to stay. It is inert by then.
         self._undos.append(lambda: exchange(owner, name, replacement, before))
 
-    def intercept(self, owner: Any, name: str, interceptor: Interceptor, *, is_known_to_compiler: bool = False) -> None:
+    def intercept(
+        self, owner: Any, name: str, interceptor: Interceptor, *, is_known_to_compiler: bool | None = None
+    ) -> None:
         """Route calls of a function or method through `interceptor`, unseen in tracebacks and by compilers.
 
         The compiler knows all of PyTorch's functions by identity, and some of its methods.
@@ -75,7 +79,7 @@ class Patches:
             # Pickle finds a function by these names.
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
             private.register_script_builtin(wrapper, original)
-            is_known_to_compiler = name != private.ENGINE_ENTRY
+            is_known_to_compiler = is_known_to_compiler is not False and name != private.ENGINE_ENTRY
         if is_known_to_compiler:
             self._functions.append((owner, name, original, wrapper))
         private.keep_from_compiler(wrapper, callees_too=False)
@@ -84,7 +88,8 @@ class Patches:
 
     def show_originals(self, is_shown: bool) -> None:
         """Take the wrappers of functions out while compiled code runs, or put them back."""
-        for owner, name, original, wrapper in self._functions if self.is_active else ():
+        self._shown += 1 if is_shown else -1
+        for owner, name, original, wrapper in self._functions if self.is_active and self._shown == is_shown else ():
             exchange(owner, name, *((wrapper, original) if is_shown else (original, wrapper)))
         if is_shown and not self._is_compiler_told:
             self._is_compiler_told = True

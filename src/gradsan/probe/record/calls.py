@@ -21,7 +21,7 @@ _ONE_FOR_EACH = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atlea
 _NOT_TENSORS = frozenset({int, float, bool, str, slice, type(None), type(...)})
 
 
-def _paired(inputs: tuple[Value, ...], index: int, count: int) -> tuple[Value, ...]:
+def paired(inputs: tuple[Value, ...], index: int, count: int) -> tuple[Value, ...]:
     """What one result of a `_foreach_` function is made of: an item of each list, and any single tensor after them.
 
     Giving each result all inputs would make clipping quadratic in the number of parameters.
@@ -94,7 +94,7 @@ class Calls(Part):
                 if same is not None:
                     RETURNED_BY.put(same, (op, stack))
                     continue
-                sources = _paired(inputs, index, len(results)) if is_paired else inputs
+                sources = paired(inputs, index, len(results)) if is_paired else inputs
                 value = tensors.note(tensor, op, stack, sources, first)
                 if training is not None:
                     value.setup = setup_of(tensor, training)

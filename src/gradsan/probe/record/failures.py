@@ -47,13 +47,13 @@ class Failures(Part):
         # The caller's frame: one that holds itself is a cycle, and keeps the error and its graph alive.
         frame = frame or sys._getframe(1)
         failure = self._failure(error, self.stacks.above(frame), self.stacks.of_error(error, frame))
-        failure.operands = [self._operand(tensor, failure.stack) for tensor in tensors_in(operands)]
+        failure.operands = [self.operand(tensor, failure.stack) for tensor in tensors_in(operands)]
         return failure
 
     def _failure(self, error: BaseException, stack: Stack, raised_at: Stack) -> Failure:
         return Failure(type(error).__name__, str(error), kinds_in(str(error)), stack, self.history.step, raised_at)
 
-    def _announce(self, error: BaseException, failure: Failure) -> None:
+    def announce(self, error: BaseException, failure: Failure) -> None:
         self.sensors.failing(error, failure)
         self.listener.failed(error, failure)
         # The explanation may have looked for names among the program's variables.
@@ -63,7 +63,7 @@ class Failures(Part):
                 drop_copied_locals(frame)
             frame = frame.f_back
 
-    def _operand(self, tensor: Any, stack: Stack) -> Operand:
+    def operand(self, tensor: Any, stack: Stack) -> Operand:
         operand = partial(Operand, self.tensors.value_of(tensor, stack), private.storage_of(tensor))
         try:
             return operand("inference tensor" if tensor.is_inference() else "leaf" if tensor.is_leaf else "non-leaf")
@@ -79,13 +79,13 @@ class Failures(Part):
             targets = [tensor for tensor, _ in pending or ()]
             failure = self._start(error, (*targets, *args, *kwargs.values()), frame)
             failure.write = pending[0][1] if pending else None
-            self._announce(error, failure)
+            self.announce(error, failure)
 
     def in_function(self, error: BaseException, kind: Any, args: Any, began: int) -> None:
         if self._is_new(error, began):
             failure = self._start(error, args)
             failure.function, failure.began = self.functions.describe(kind), began
-            self._announce(error, failure)
+            self.announce(error, failure)
 
     def note_raising_function(self, error: BaseException, function: Function | None) -> None:
         self._raisers.append((id(error), self.history.tick(), function))
@@ -98,17 +98,25 @@ class Failures(Part):
             failure.function = next(raisers, None)
             failure.evidence += self.functions.differentiated()
             self.postmortem.add_graph(failure, backward, roots, inputs)
-            self._announce(error, failure)
+            self.announce(error, failure)
 
     def elsewhere(self, error: BaseException, operands: Any = ()) -> None:
         """For an error from PyTorch's Python code."""
         if self._is_new(error, self.history.tick()):
-            self._announce(error, self._start(error, operands))
+            self.announce(error, self._start(error, operands))
+
+    def in_compiler(self, error: BaseException, stack: Stack) -> Failure | None:
+        """For the caller to complete and announce. None if the error is not autograd's."""
+        if not self._is_new(error, self.history.tick()):
+            return None
+        failure = self._failure(error, stack, stack)
+        failure.is_compiling = True
+        return failure
 
     def note_missing_grad(self, tensor: Any, frame: FrameType | None) -> None:
         if frame is not None and self.stacks.entry(frame).is_user and not tensor.retains_grad:
             failure = Failure("", "", {ErrorKind.NON_LEAF_GRAD_READ: ()}, self.stacks.above(frame), self.history.step)
-            failure.operands, self._missing_grad = [self._operand(tensor, failure.stack)], failure
+            failure.operands, self._missing_grad = [self.operand(tensor, failure.stack)], failure
 
     def uncaught(self, error: BaseException) -> None:
         """For an error that ends the program, and that no hook saw being raised."""

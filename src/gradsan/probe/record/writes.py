@@ -84,6 +84,10 @@ class Writes(Part):
         if frame is not None:
             # Reading a frame's locals keeps them alive while it runs. These frames hold them anyway.
             module = (inner if inner is not None and id(inner.f_code) in self._forwards else frame).f_locals["self"]
+            self.in_module(write, module)
+
+    def in_module(self, write: Write, module: Any) -> None:
+        if module is not None:
             write.module = weakref.ref(module)
             if write.caller and not write.caller.is_user and _is_hashable(module):
                 write.module_built = self._built.get(module, ())
@@ -101,11 +105,11 @@ class Writes(Part):
                 paired = others[index :: len(pending)] if is_paired else others
                 sources = self.tensors.values_in(paired, write.stack) if paired else ()
                 self.sensors.written(write, sources)
-                self._follow(op, write, sources, first)
+                self.follow(op, write, sources, first)
                 if "training" in kwargs:
                     self.tensors.value_of(tensor, write.stack).setup = setup_of(tensor, kwargs["training"] is True)
 
-    def _follow(self, op: Op, write: Write, sources: tuple[Value, ...], first: int) -> None:
+    def follow(self, op: Op, write: Write, sources: tuple[Value, ...], first: int) -> None:
         """Give the written tensor, and each that it is an alias of, a new value."""
         tensors, stack = self.tensors, write.stack
         for index, old in enumerate(write.aliases):

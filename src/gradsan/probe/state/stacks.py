@@ -4,14 +4,17 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from itertools import islice
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from gradsan.history.values import Stack, StackEntry
+from gradsan.probe import private_compiler
 from gradsan.probe.python.shown_warnings import ShownWarnings
 from gradsan.probe.python.tracebacks import RELAY_NAME, traceback_of
+from gradsan.source.bytecode import Position, offset_of
 
 _DEEPEST = 8
 _MOST_ENTRIES = 200_000
@@ -46,6 +49,8 @@ class Stacks:
         self._by_position: dict[object, StackEntry] = {}
         # The ids of the entries' code that is not the user's, whose frames need no closer look.
         self._library: set[int] = set()
+        # The compiler's versions of the user's code, kept so that their ids are not used again.
+        self._rewritten: dict[int, CodeType] = {}
         # How many of the user's entries have been seen. It rises when the program runs new code.
         self.count = 0
         self._no_callers = _Memo(())
@@ -61,21 +66,38 @@ class Stacks:
             self.entries.clear()
             self._by_position.clear()
             self._memos.clear()
-        code = frame.f_code
+            self._rewritten.clear()
+        code, module = frame.f_code, str(frame.f_globals.get("__name__", ""))
         position = next(islice(code.co_positions(), max(offset, 0) // 2, None), None)
-        key = id(code), position if position and None not in position else offset
-        if key in self._by_position:
-            entry = self.entries[id(code) + offset] = self._by_position[key]
-            return entry
-        module = str(frame.f_globals.get("__name__", ""))
-        # A mode or subclass only passes its caller's call on.
-        is_user = code.co_name not in {"__torch_function__", RELAY_NAME} and self.is_user(code.co_filename, module)
-        self.count += is_user
-        if not is_user:
-            self._library.add(id(code))
-        entry = StackEntry(code, offset, line or code.co_firstlineno, module.partition(".")[0], is_user)
-        self.entries[id(code) + offset] = self._by_position[key] = entry
+        if (original := private_compiler.original_code(code)) is code:
+            entry = self._entry_for(code, offset, line, position, module)
+        else:
+            self._rewritten[id(code)] = code
+            entry = self.entry_at(original, position or (line, None, None, None), module)
+            if private_compiler.hands_over(code, offset):
+                entry = replace(entry, is_user=False)
+        self.entries[id(code) + offset] = entry
         return entry
+
+    def entry_at(self, code: CodeType, position: Position, module: str) -> StackEntry:
+        """For an instruction that the compiler has traced or rewritten, and that is known by its place alone."""
+        if (id(code), position) in self._by_position:
+            return self._by_position[id(code), position]
+        return self._entry_for(code, offset_of(code, position), position[0], position, module)
+
+    def _entry_for(
+        self, code: CodeType, offset: int, line: int | None, position: Position | None, module: str
+    ) -> StackEntry:
+        key = id(code), position if position and None not in position else offset
+        if key not in self._by_position:
+            # A mode or subclass only passes its caller's call on.
+            is_user = code.co_name not in {"__torch_function__", RELAY_NAME} and self.is_user(code.co_filename, module)
+            self.count += is_user
+            if not is_user:
+                self._library.add(id(code))
+            package = module.partition(".")[0]
+            self._by_position[key] = StackEntry(code, offset, line or code.co_firstlineno, package, is_user)
+        return self._by_position[key]
 
     def is_user(self, path: str, module: str) -> bool:
         if f"{module}.".startswith(self._included):
@@ -151,6 +173,11 @@ class Stacks:
         )
         entry.relay = FunctionType(code, self.shown_warnings.globals_for(frame))
         return entry.relay
+
+
+def joined(inner: Stack, outer: Stack) -> Stack:
+    """The stack of a call inside a compiled function that was called from `outer`."""
+    return (*inner, *(entry for entry in outer if entry.is_user or not inner))[:_DEEPEST]
 
 
 def _outwards(frame: FrameType | None) -> Iterable[FrameType]:

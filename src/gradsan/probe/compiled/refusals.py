@@ -1,0 +1,68 @@
+"""Gathers the evidence when autograd raises while a graph is compiled.
+
+The compiler's stand-ins have a real autograd graph, with saved tensors and versions, so nothing has to run again.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradsan.history.failures import Failure, Operand
+from gradsan.history.values import Backward, Stack
+from gradsan.probe import private
+from gradsan.probe.compiled.plan import Call
+from gradsan.probe.compiled.splice import Run, Splice
+from gradsan.probe.compiled.tracing import Planner
+from gradsan.probe.part import Part
+from gradsan.probe.record.failures import Failures
+from gradsan.probe.record.postmortem import Postmortem
+from gradsan.probe.state.stacks import joined
+
+
+@dataclass(eq=False)
+class Refusals(Part):
+    failures: Failures
+    postmortem: Postmortem
+    splice: Splice
+
+    def explain(self, error: BaseException, planner: Planner, node: Any, stack: Stack) -> None:
+        """`node` is the one whose forward raised. Without it, the whole graph's backward did."""
+        failure = self.failures.in_compiler(error, stack)
+        if failure is None:
+            return
+        plan = planner.plan
+        run = self.splice.start(plan, stack, planner.given)
+        self._use_stand_ins(run, planner)
+        calls = plan.calls
+        refused = next((call for call in reversed(calls) if node is not None and call.name.endswith(node.name)), None)
+        self.splice.log(run, calls[: calls.index(refused)] if refused else calls, is_own=True)
+        if refused is not None:
+            self._add_call(failure, run, refused)
+        elif node is None:
+            self._add_backward(failure, run)
+        self.failures.announce(error, failure)
+
+    def _use_stand_ins(self, run: Run, planner: Planner) -> None:
+        """Each input's stand-in takes over the real one's value and leaf."""
+        for slot, given in run.tensors.items():
+            known, example = self.tensors.value_of(given, run.stack), planner.examples[slot]
+            value = self.tensors.note(example, known.op, known.stack, known.inputs)
+            value.tracked, value.leaf, value.grad_off = known.tracked, known.leaf, known.grad_off
+            value.clock, value.step, value.marks = known.clock, known.step, known.marks
+        run.tensors, run.is_trace = dict(planner.examples), True
+
+    def _add_call(self, failure: Failure, run: Run, call: Call) -> None:
+        failure.stack = failure.raised_at = joined(call.stack, run.stack)
+        slots = dict.fromkeys([*(target.slot for target in call.targets), *call.inputs])
+        operands: list[Operand] = [self.failures.operand(run.tensors[slot], failure.stack) for slot in slots]
+        failure.operands = operands
+        if call.targets:
+            self.splice.modules.inlined = call.modules
+            failure.write = self.splice.describe(run, call, call.targets[0], failure.stack)
+            self.splice.modules.inlined = None
+
+    def _add_backward(self, failure: Failure, run: Run) -> None:
+        roots = [run.tensors[slot] for slot in run.plan.outputs if slot is not None and run.tensors[slot].requires_grad]
+        history, values = self.history, self.tensors.values_in(roots, run.stack)
+        backward = Backward(run.stack, values, True, False, private.next_sequence(), history.tick(), history.step)
+        failure.backward, backward.is_close = backward, True
+        self.postmortem.add_graph(failure, backward, roots, ())

@@ -1,0 +1,199 @@
+"""Follows `torch.compile`: each graph as it is traced, and each time that it runs."""
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from gradsan.history.values import Stack
+from gradsan.probe import private, private_compiler
+from gradsan.probe.compiled.plan import Plan
+from gradsan.probe.compiled.refusals import Refusals
+from gradsan.probe.compiled.splice import Run, Splice
+from gradsan.probe.compiled.tracing import Planner, Trace
+from gradsan.probe.hooks.light import Light
+from gradsan.probe.hooks.mode import Modes
+from gradsan.probe.hooks.optimizers import Optimizers
+from gradsan.probe.part import Part
+from gradsan.probe.python.tracebacks import drop_own_frames
+from gradsan.probe.record.failures import Failures
+from gradsan.settings import Settings
+
+_VALUES = "the values inside compiled regions"
+_BREAKS = "what runs at the graph breaks of compiled regions"
+_WHOLE = "compiled regions"
+
+
+class _PerThread(threading.local):
+    trace: Trace | None = None
+    # The graph, and the node of it, at which the compiler met an error.
+    refused: tuple[Any, Any, Any] | None = None
+    graphs_run = 0
+
+
+@dataclass(eq=False)
+class Compiler(Part):
+    subject = "compiled regions"
+    # A graph outlasts the watch that saw it compiled, and goes on with the next.
+    current: ClassVar["Compiler | None"] = None
+    failures: Failures
+    light: Light
+    modes: Modes
+    optimizers: Optimizers
+    refusals: Refusals
+    settings: Settings
+    splice: Splice
+    _local: _PerThread = field(default_factory=_PerThread)
+
+    def install(self) -> None:
+        Compiler.current = self
+        self.patches.on_undo(lambda: setattr(Compiler, "current", None))
+        self.patches.when_imported(private_compiler.FRAMES, self.subject, self._step_out)
+        self.patches.when_imported(private_compiler.CONVERTER, "the inside of compiled regions", self._follow_traces)
+
+    def _step_out(self, frames: Any) -> None:
+        """Compiled code is guarded on the mode stack, so it must always find the stack without us."""
+
+        def enter() -> Callable[[], None]:
+            if private.AFTER_COMPILING in private.missing:
+                self.patches.undo()
+            if self.patches.is_active and self.settings.eager and not private_compiler.runs_eagerly(frames):
+                stance = private_compiler.force_eager(frames)
+                self.patches.on_undo(lambda: private_compiler.set_stance(frames, stance))
+            if not self.patches.is_active or private_compiler.runs_eagerly(frames):
+                return lambda: None
+            mode, graphs_run = self.modes.current, self._local.graphs_run
+            mode.pause()
+            come_back = self.light.step_aside()
+            self.patches.show_originals(True)
+
+            def leave() -> None:
+                come_back()
+                self.patches.show_originals(False)
+                mode.resume()
+                if graphs_run == self._local.graphs_run and sys.exception() is None:
+                    self.outlet.unseen(_WHOLE)
+
+            return leave
+
+        try:
+            self.patches.replace(*private.compiled_call_hooks(frames, enter))
+        except private.Missing as api:
+            self.guard.go_without(str(api), private.AFTER_COMPILING)
+            self.patches.intercept(sys.modules["torch"], "compile", self._give_way)
+
+    def _give_way(self, original: Any, args: Any, kwargs: Any) -> Any:
+        """Stop watching, on a PyTorch where gradsan cannot stay out of compiled code."""
+        self.patches.undo()
+        return original(*args, **kwargs)
+
+    def _follow_traces(self, converter: Any) -> None:
+        tracer, utilities = sys.modules[private_compiler.TRACER], sys.modules[private_compiler.UTILITIES]
+        for owner, name, interceptor in (
+            (private.require(tracer, "SubgraphTracer"), "create_node", self._create_node),
+            (utilities, "run_node", self._run_node),
+            (private.require(tracer, "OutputGraph"), "call_user_compiler", self._compile_graph),
+            # Last, since the others do nothing without it.
+            (private.require(converter, "CatchErrorsWrapper"), "__call__", self._compile_frame),
+        ):
+            self.patches.intercept(owner, name, interceptor, is_known_to_compiler=False)
+
+    def _compile_frame(self, original: Any, args: Any, kwargs: Any) -> Any:
+        local = self._local
+        outer, local.trace = local.trace, Trace(self.stacks)
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if outer is None:
+                self.guard.run(self._explain, error)
+            raise
+        finally:
+            local.trace, local.refused = outer, None
+
+    def _explain(self, error: BaseException) -> None:
+        if self._local.trace is not None and self._local.refused is not None:
+            output, graph, node = self._local.refused
+            self.refusals.explain(error, Planner(self._local.trace, output, graph), node, self.stacks.here())
+
+    def _create_node(self, original: Any, args: Any, kwargs: Any) -> Any:
+        node = original(*args, **kwargs)
+        if self._local.trace is not None:
+            self.guard.run(self._local.trace.made, args[0], node)
+        return node
+
+    def _run_node(self, original: Any, args: Any, kwargs: Any) -> Any:
+        trace, (output, node, *arguments) = self._local.trace, args[:4]
+        if trace is None:
+            return original(*args, **kwargs)
+        self.guard.run(trace.running, node, *arguments)
+        try:
+            result = original(*args, **kwargs)
+        except RuntimeError:
+            self._local.refused = output, node.graph, node
+            raise
+        self.guard.run(trace.ran, node, result)
+        return result
+
+    def _compile_graph(self, original: Any, args: Any, kwargs: Any) -> Any:
+        trace, (output, module) = self._local.trace, args[:2]
+        plan = self.guard.run(self._plan, trace, output, module) if trace else None
+        self._local.refused = output, module.graph, None
+        compiled = original(*args, **kwargs)
+        self._local.refused = None
+        return compiled if plan is None else _watched(compiled, plan)
+
+    def _plan(self, trace: Trace, output: Any, module: Any) -> Plan | None:
+        if private_compiler.is_exporting(output):
+            return None
+        self.outlet.look_closer()
+        plan = Planner(trace, output, module.graph).plan
+        if plan.optimizer is None:
+            self.outlet.unseen(_BREAKS if private_compiler.has_broken(output) else _VALUES)
+        return plan
+
+    def run_graph(self, compiled: Any, plan: Plan, args: Any) -> Any:
+        self._local.graphs_run += 1
+        optimizer = plan.optimizer and plan.optimizer()
+        is_step = optimizer is not None and self.optimizers.begin_compiled(optimizer)
+        run = self.guard.run(self._start, plan, args) if self.tier.is_close else None
+        first = private.next_sequence()
+        try:
+            outputs = compiled(*args)
+        except Exception as error:
+            self.guard.run(self.failures.elsewhere, error, args)
+            raise
+        if run is not None and self.tier.is_close:
+            self.guard.run(self._finish, run, args, outputs, first)
+        if is_step:
+            self.optimizers.end(optimizer)
+        return outputs
+
+    def _start(self, plan: Plan, args: Any) -> Run | None:
+        if private.in_transform() or len(args) != len(plan.inputs):
+            return None
+        with private.without_dispatch():
+            return self.splice.start(plan, self._callers(), args)
+
+    def _finish(self, run: Run, args: Any, outputs: Any, first: int) -> None:
+        witness = run.plan.witness
+        with private.without_dispatch():
+            self.splice.finish(run, outputs or (), first, witness is None or args[witness[0]] is witness[1]())
+
+    def _callers(self) -> Stack:
+        """The user's frames outside the function that the running graph was traced from."""
+        frame: Any = sys._getframe()
+        while frame is not None and private_compiler.original_code(frame.f_code) is frame.f_code:
+            frame = frame.f_back
+        return self.stacks.above(frame.f_back) if frame is not None else self.stacks.here()
+
+
+def _watched(compiled: Any, plan: Plan) -> Any:
+    def run(*args: Any) -> Any:
+        try:
+            return compiled(*args) if Compiler.current is None else Compiler.current.run_graph(compiled, plan, args)
+        except BaseException as error:
+            drop_own_frames(error)
+            raise
+
+    return run

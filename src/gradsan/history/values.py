@@ -102,12 +102,20 @@ class Mark(Generic[T]):
 
 # A call such as `.float()` that handed back this very tensor instead of a copy.
 RETURNED_BY = Mark[tuple[Op, Stack]]()
+COMPILED_REGION = Op("torch.compile")
+# In compiled code, a write through `.data` raises the version of the tensor itself.
+COMPILED_DATA = Op("data", aliases=True)
 # It is an output of this compiled region, whose nodes it has. The region's inputs are those of its graph.
 COMPILED_IN = Mark[Value]()
 # It is a gradient, or was computed from one.
 FROM_GRADIENT = Mark[bool]()
 # It is this leaf's `.grad`, or shares its memory.
 GRADIENT_OF = Mark["Leaf | None"](follows_memory=True)
+
+
+def node_maker(value: Value) -> Value:
+    """The call that made a value's nodes, and saved tensors in them: for an output of compiled code, the region."""
+    return COMPILED_IN.on(value) or value
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

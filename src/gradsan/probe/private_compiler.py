@@ -6,12 +6,13 @@ way adds a guard, and so changes what is compiled.
 
 import dis
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
+from gradsan.probe import private
 from gradsan.source.bytecode import Position
 
 # The modules that are patched, and the class or function in each.
@@ -20,6 +21,7 @@ UTILITIES = "torch._dynamo.utils"
 # Functions in a graph that stand for `.data`, and for a checkpoint or another block with a graph of its own.
 GET_DATA = "_get_data_attr"
 BLOCKS = frozenset({"tag_activation_checkpoint", "wrap", "wrap_activation_checkpoint"})
+APPLY = "autograd_function_apply"
 _RESUME_CALL = "__resume_at_"
 
 
@@ -48,6 +50,30 @@ def hands_over(code: CodeType, offset: int) -> bool:
         return False
     following = (each.opname for each in dis.get_instructions(code) if each.offset > offset)
     return next((name for name in following if name != "CALL"), "") == "RETURN_VALUE"
+
+
+def has_compiled() -> bool:
+    return bool(private.require(sys.modules[UTILITIES], "orig_code_map").values)
+
+
+def mode_stack_guard(counts: Callable[[Any], bool]) -> tuple[Any, str, Any]:
+    """A replacement attribute that makes new guards on the mode stack look only at the modes that count."""
+    kind, name = private.resolve("torch._C._dynamo.guards.GuardManager"), "add_torch_function_mode_stack_guard"
+    private.require(kind, name)
+    private.require(kind, "add_lambda_guard")
+
+    def add(manager: Any, modes: list[Any], *description: Any) -> None:
+        expected = list(map(type, modes))
+
+        def holds(_: Any) -> bool:
+            if not private.mode_count():
+                return not expected
+            return list(map(type, filter(counts, map(private.mode_at, range(private.mode_count()))))) == expected
+
+        private.keep_from_compiler(holds, callees_too=True)
+        manager.add_lambda_guard(holds, *description)
+
+    return kind, name, add
 
 
 def traced_frames(tracer: Any) -> Iterator[TracedFrame]:
@@ -84,11 +110,6 @@ def attribute_of(output: Any, name: str) -> Any:
 
 def is_exporting(output: Any) -> bool:
     return bool(output.export)
-
-
-def has_broken(output: Any) -> bool:
-    """Whether the graph that is being compiled ends at a graph break."""
-    return bool(output.compile_subgraph_reason.graph_break)
 
 
 def hint_of(number: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradsan.history.values import COMPILED_DATA
 from gradsan.probe import private_compiler
 from gradsan.probe.record.ops import classify
 from gradsan.torchfacts.operators import VIEW_PROPERTIES, Op, Role
@@ -26,8 +27,8 @@ def as_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     """`target` is a function, or the name of a method."""
     name = target if isinstance(target, str) else getattr(target, "__name__", "call")
     if target is getattr or name == private_compiler.GET_DATA:
-        name = args[1] if target is getattr else "data"
-        return Op(name, aliases=name in VIEW_PROPERTIES), args[:1], {}
+        name = args[1] if target is getattr else COMPILED_DATA.name
+        return COMPILED_DATA if name == COMPILED_DATA.name else Op(name, aliases=name in VIEW_PROPERTIES), args[:1], {}
     if getattr(target, "__module__", "") == operator.add.__module__:
         if name in _REFLECTED and not isinstance(args[0], torch.Tensor):
             return Op(_REFLECTED[name]), args[::-1], {}

@@ -61,6 +61,8 @@ class Call:
     last: int
     # The modules that were running, innermost first.
     modules: tuple[weakref.ref[Any], ...]
+    # The custom Function that it applies.
+    function: Any = None
     results: tuple[Result, ...] = ()
     targets: tuple[Target, ...] = ()
 

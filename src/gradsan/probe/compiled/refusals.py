@@ -15,12 +15,18 @@ from gradsan.probe.compiled.tracing import Planner
 from gradsan.probe.part import Part
 from gradsan.probe.record.failures import Failures
 from gradsan.probe.record.postmortem import Postmortem
+from gradsan.probe.state.functions import Functions
 from gradsan.probe.state.stacks import joined
+from gradsan.torchfacts.errors import ErrorKind
+
+# These speak of the backward pass that the compiler runs, and not of one in the program.
+_OF_THE_COMPILER = {ErrorKind.NO_GRAPH, ErrorKind.GRAPH_FREED, ErrorKind.INPUT_UNUSED}
 
 
 @dataclass(eq=False)
 class Refusals(Part):
     failures: Failures
+    functions: Functions
     postmortem: Postmortem
     splice: Splice
 
@@ -66,3 +72,9 @@ class Refusals(Part):
         backward = Backward(run.stack, values, True, False, private.next_sequence(), history.tick(), history.step)
         failure.backward, backward.is_close = backward, True
         self.postmortem.add_graph(failure, backward, roots, ())
+        failure.kinds = {kind: details for kind, details in failure.kinds.items() if kind not in _OF_THE_COMPILER}
+        applied = {call.function for call in run.plan.calls if call.function}
+        # The compiler runs each Function under a name of its own, so the message does not tell several apart.
+        if ErrorKind.FUNCTION_RETURNED in failure.kinds and len(applied) == 1 and failure.graph:
+            function = failure.graph[0].function = self.functions.describe(applied.pop())
+            failure.kinds = {**failure.kinds, ErrorKind.FUNCTION_RETURNED: (function.name,)}

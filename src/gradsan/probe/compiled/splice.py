@@ -11,7 +11,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from gradsan.history.events import Write
-from gradsan.history.values import COMPILED_IN, Stack, Value
+from gradsan.history.values import COMPILED_IN, COMPILED_REGION, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.compiled.plan import Call, Plan, Slot, Target
 from gradsan.probe.part import Part
@@ -19,9 +19,7 @@ from gradsan.probe.record.calls import paired
 from gradsan.probe.record.writes import Writes
 from gradsan.probe.state.modules import RunningModules
 from gradsan.probe.state.stacks import joined
-from gradsan.torchfacts.operators import Op
 
-_REGION = Op("torch.compile")
 _MOST_CALLERS = 256
 
 
@@ -58,14 +56,16 @@ class Splice(Part):
         results = {slot: tensor for slot, tensor in zip(run.plan.outputs, outputs, strict=False) if slot is not None}
         run.tensors = results | run.tensors
         self.log(run, run.plan.calls, is_own)
-        region = self.tensors.unlisted(_meta(Slot((), torch.float32)), _REGION, run.stack, ())
+        region = self.tensors.unlisted(_meta(Slot((), torch.float32)), COMPILED_REGION, run.stack, ())
+        # Its nodes belong to the outputs, which the rest of the graph leads to.
+        self.history.page.pop()
         region.inputs = inputs
         for value in self.tensors.values_in(results.values(), run.stack):
             if value.tracked and value.leaf is None:
                 region.first, region.last = value.first, value.last = first, private.next_sequence()
                 COMPILED_IN.put(value, region)
-        # Its nodes belong to the outputs, which the rest of the graph leads to.
-        self.history.page.pop()
+        if first < private.next_sequence() and any(source.marks for source in inputs):
+            self.sensors.added_to_graph(inputs, run.stack)
         return region
 
     def log(self, run: Run, calls: Iterable[Call], is_own: bool) -> None:
@@ -107,8 +107,6 @@ class Splice(Part):
             if not value.tracked:
                 self.sensors.computed_without_graph(value)
             values.append(value)
-        if call.first < call.last and any(source.marks for source in inputs):
-            self.sensors.added_to_graph(inputs, stack)
         return values
 
     def describe(self, run: Run, call: Call, target: Target, stack: Stack) -> Write:

@@ -1,5 +1,6 @@
 """Reads a graph while Dynamo traces it, and makes a plan of it."""
 
+import inspect
 import operator
 import weakref
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from gradsan.probe.private_compiler import example_of, hint_of
 from gradsan.probe.record.ops import written_arguments
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import setup_of, tensors_in
-from gradsan.torchfacts.operators import WRITING_KEYWORDS, Role
+from gradsan.torchfacts.operators import WRITING_KEYWORDS, Op, Role
 
 # For a size that depends on data.
 _SOME = 2
@@ -155,6 +156,9 @@ class Planner:
         args, kwargs = map_aggregate((args, kwargs), self._plain)
         facts = traced.has_grad, traced.first, traced.last, traced.modules
         call = Call(prefix + node.name, op, traced.stack, traced.caller, args, dict(kwargs), inputs, *facts)
+        if op.name == private_compiler.APPLY:
+            call.function = self._function_of(node, traced)
+            call.op = Op(f"{getattr(call.function, '__name__', 'Function')}.apply")
         if written:
             call.targets = tuple(self._target(each, call, traced) for each in written)
         else:
@@ -164,6 +168,14 @@ class Planner:
         is_builtin = type(traced.optimizer).__module__.startswith(torch.optim.__name__)
         if not is_builtin and (call.targets or call.results or "example_value" not in node.meta):
             self.plan.calls.append(call)
+
+    def _function_of(self, node: Any, traced: Traced) -> Any:
+        """The class whose forward was traced into the node's first argument."""
+        body = private_compiler.attribute_of(self._output, node.args[0].target).graph
+        stacks = (each.stack for each in map(self._trace.nodes.get, body.nodes) if each)
+        codes = {stack[-1 - len(traced.stack)].code for stack in stacks if len(stack) > len(traced.stack)}
+        kinds = torch.autograd.Function.__subclasses__()
+        return next((kind for kind in kinds if getattr(inspect.unwrap(kind.forward), "__code__", 0) in codes), None)
 
     def _plain(self, argument: Any) -> Any:
         argument = hint_of(argument)

@@ -12,6 +12,7 @@ from gradsan.probe.compiled.plan import Plan
 from gradsan.probe.compiled.refusals import Refusals
 from gradsan.probe.compiled.splice import Run, Splice
 from gradsan.probe.compiled.tracing import Planner, Trace
+from gradsan.probe.hooks.graph_breaks import GraphBreaks
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.hooks.optimizers import Optimizers
@@ -21,15 +22,13 @@ from gradsan.probe.record.failures import Failures
 from gradsan.settings import Settings
 
 _VALUES = "the values inside compiled regions"
-_BREAKS = "what runs at the graph breaks of compiled regions"
-_WHOLE = "compiled regions"
+_BREAKS = "what runs eagerly inside compiled regions"
 
 
 class _PerThread(threading.local):
     trace: Trace | None = None
     # The graph, and the node of it, at which the compiler met an error.
     refused: tuple[Any, Any, Any] | None = None
-    graphs_run = 0
 
 
 @dataclass(eq=False)
@@ -37,6 +36,7 @@ class Compiler(Part):
     subject = "compiled regions"
     # A graph outlasts the watch that saw it compiled, and goes on with the next.
     current: ClassVar["Compiler | None"] = None
+    breaks: GraphBreaks
     failures: Failures
     light: Light
     modes: Modes
@@ -53,7 +53,7 @@ class Compiler(Part):
         self.patches.when_imported(private_compiler.CONVERTER, "the inside of compiled regions", self._follow_traces)
 
     def _step_out(self, frames: Any) -> None:
-        """Compiled code is guarded on the mode stack, so it must always find the stack without us."""
+        """The compiler knows PyTorch's functions by identity, so it must always find them without our wrappers."""
 
         def enter() -> Callable[[], None]:
             if private.AFTER_COMPILING in private.missing:
@@ -63,17 +63,19 @@ class Compiler(Part):
                 self.patches.on_undo(lambda: private_compiler.set_stance(frames, stance))
             if not self.patches.is_active or private_compiler.runs_eagerly(frames):
                 return lambda: None
-            mode, graphs_run = self.modes.current, self._local.graphs_run
-            mode.pause()
+            mode = self.modes.current
+            steps_out = not self.guard.run(self.breaks.can_be_watched)
+            if steps_out:
+                mode.pause()
+                self.outlet.unseen(_BREAKS)
             come_back = self.light.step_aside()
             self.patches.show_originals(True)
 
             def leave() -> None:
                 come_back()
                 self.patches.show_originals(False)
-                mode.resume()
-                if graphs_run == self._local.graphs_run and sys.exception() is None:
-                    self.outlet.unseen(_WHOLE)
+                if steps_out:
+                    mode.resume()
 
             return leave
 
@@ -98,10 +100,12 @@ class Compiler(Part):
             (private.require(converter, "CatchErrorsWrapper"), "__call__", self._compile_frame),
         ):
             self.patches.intercept(owner, name, interceptor, is_known_to_compiler=False)
+        self.breaks.install()
 
     def _compile_frame(self, original: Any, args: Any, kwargs: Any) -> Any:
-        local = self._local
+        local, mode = self._local, self.modes.current
         outer, local.trace = local.trace, Trace(self.stacks)
+        mode.pause()
         try:
             return original(*args, **kwargs)
         except Exception as error:
@@ -110,6 +114,7 @@ class Compiler(Part):
             raise
         finally:
             local.trace, local.refused = outer, None
+            mode.resume()
 
     def _explain(self, error: BaseException) -> None:
         if self._local.trace is not None and self._local.refused is not None:
@@ -141,28 +146,26 @@ class Compiler(Part):
         self._local.refused = output, module.graph, None
         compiled = original(*args, **kwargs)
         self._local.refused = None
-        return compiled if plan is None else _watched(compiled, plan)
+        return compiled if private_compiler.is_exporting(output) else _watched(compiled, plan or Plan())
 
-    def _plan(self, trace: Trace, output: Any, module: Any) -> Plan | None:
-        if private_compiler.is_exporting(output):
-            return None
+    def _plan(self, trace: Trace, output: Any, module: Any) -> Plan:
         self.outlet.look_closer()
-        plan = Planner(trace, output, module.graph).plan
-        if plan.optimizer is None:
-            self.outlet.unseen(_BREAKS if private_compiler.has_broken(output) else _VALUES)
-        return plan
+        self.outlet.unseen(_VALUES)
+        return Planner(trace, output, module.graph).plan
 
     def run_graph(self, compiled: Any, plan: Plan, args: Any) -> Any:
-        self._local.graphs_run += 1
         optimizer = plan.optimizer and plan.optimizer()
         is_step = optimizer is not None and self.optimizers.begin_compiled(optimizer)
         run = self.guard.run(self._start, plan, args) if self.tier.is_close else None
-        first = private.next_sequence()
+        first, mode = private.next_sequence(), self.modes.current
+        mode.pause()
         try:
             outputs = compiled(*args)
         except Exception as error:
             self.guard.run(self.failures.elsewhere, error, args)
             raise
+        finally:
+            mode.resume()
         if run is not None and self.tier.is_close:
             self.guard.run(self._finish, run, args, outputs, first)
         if is_step:

@@ -6,6 +6,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
+
 from gradsan.history.failures import Failure, Function, Operand
 from gradsan.history.log import Recent
 from gradsan.history.values import Backward, Stack
@@ -107,9 +109,12 @@ class Failures(Part):
 
     def in_compiler(self, error: BaseException, stack: Stack) -> Failure | None:
         """For the caller to complete and announce. None if the error is not autograd's."""
-        if not self._is_new(error, self.history.tick()):
+        # The compiler wraps autograd's error in its own.
+        *_, original = chain_of(error)
+        modules = {entry.tb_frame.f_globals.get("__name__") for entry in traceback_of(original)}
+        if not self._is_new(original, self.history.tick(), in_backward=torch.autograd.graph.__name__ in modules):
             return None
-        failure = self._failure(error, stack, stack)
+        failure = self._failure(original, stack, stack)
         failure.is_compiling = True
         return failure
 

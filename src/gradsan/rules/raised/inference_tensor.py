@@ -53,7 +53,7 @@ RULE = Rule(
         (torch.ones(3, requires_grad=True) * table).sum().backward()
     """,
     leaves_alone="Inference tensors that are only read, by operations that save nothing.",
-    cannot_see="Where a tensor was made, if that was inside compiled code.",
+    cannot_see="Where a tensor was made, if that was in a light step.",
     errors=(ErrorKind.INFERENCE_TENSOR,),
     explain=explain,
 )

@@ -6,28 +6,30 @@ from gradsan.findings.model import Finding
 from gradsan.history.events import Update, Write
 from gradsan.history.failures import Failure, Node, Overwritten
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import Stack, Value
+from gradsan.history.values import COMPILED_DATA, COMPILED_REGION, Stack, Value, node_maker
 from gradsan.rules.base import Context, RepairCheck, Rule
 from gradsan.rules.raised import graph_freed
 from gradsan.rules.shared.graphs import around_nodes
-from gradsan.rules.shared.story import KEEP_VALUES, Story
+from gradsan.rules.shared.story import KEEP_VALUES, TRY_EAGER, Story
 from gradsan.rules.shared.words import leaf_words, node_words, op_words, value_words, written_words
 from gradsan.rules.shared.writing import Writing
 from gradsan.sketch.nodes import overwritten
 from gradsan.source.flow import split_at_common_function
 from gradsan.source.syntax import innermost
 from gradsan.torchfacts.errors import ErrorKind
+from gradsan.torchfacts.nodes import COMPILED, bare_name
 from gradsan.torchfacts.operators import DETACHING
 
 NAME = "saved-tensor-modified"
 _NEEDED = "backward needs the old values here, and raises"
+_COMPILING = "compiling this call traces its backward, which needs the old values, and raises"
 _MOST_SAVERS_SHOWN = 2
 
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
     if _is_old_graph(failure, context) and (carried := graph_freed.explain(failure, context)):
         return carried
-    makers = context.history.makers(failure.backward)
+    makers = {number: node_maker(maker) for number, maker in context.history.makers(failure.backward).items()}
     writes: dict[int, list[Write]] = {}
     for write in context.history.writes:
         if write.bumped_version:
@@ -71,7 +73,7 @@ def _is_old_graph(failure: Failure, context: Context) -> bool:
 def _culprit(node: Node, saved: Overwritten, writes: list[Write], context: Context) -> Write | Update | None:
     """The first change after the save. Later ones usually go with it."""
     # Writes through `.data` count on a version of their own.
-    writes = [w for w in writes if not any(alias.op.name == "data" for alias in w.aliases[:-1])]
+    writes = [w for w in writes if not any(x.op.name == "data" and x.op is not COMPILED_DATA for x in w.aliases[:-1])]
     exact = [write for write in writes if write.version == saved.expected_version]
     later = next((write for write in exact if write.sequence > node.sequence), None)
     if later is not None:
@@ -87,7 +89,7 @@ def _culprit(node: Node, saved: Overwritten, writes: list[Write], context: Conte
 def _from_message(failure: Failure, makers: dict[int, Value], context: Context) -> list[Finding]:
     """Some nodes hide what they saved: in-place operations on views, C++ Functions, TorchScript."""
     versions, shape = failure.kinds.get(ErrorKind.SAVED_VERSIONS), failure.kinds.get(ErrorKind.SAVED_SHAPE)
-    if versions is None or shape is None:
+    if versions is None or shape is None or failure.is_compiling:
         return []
     expected = int(versions[1])
     candidates = [w for w in context.history.writes if w.bumped_version and w.version == expected and w.aliases]
@@ -121,6 +123,8 @@ def saving_words(node_name: str, saved_name: str, description: str, maker: Value
     part = "its result" if saved_name.startswith(("result", "output")) else "an input"
     part = "its weight" if maker and maker.op.name == "linear" and saved_name == "mat2" else part
     part = "a tensor" if saved_name == "tensors" else "its weight" if saved_name == "weight" else part
+    if bare_name(node_name) == COMPILED or (maker and maker.op is COMPILED_REGION):
+        return f"a compiled region saves a tensor, {description}, for backward"
     return f"{op_words(maker.op.name) if maker else node_words(node_name)} saves {part}, {description}, for backward"
 
 
@@ -151,7 +155,7 @@ def _tell(
         story.note(saving)
     tell_other_savers(story, maker, others)
     writing.tell(story, "this overwrites it", context)
-    story.then(failure.stack, _NEEDED, failure.step)
+    story.then(failure.stack, _COMPILING if failure.is_compiling else _NEEDED, failure.step)
     suggest_keeping(story, writing, maker, saved, failure.stack, context, others)
     return story.finding
 
@@ -197,7 +201,7 @@ def suggest_keeping(
                 advice = f"save a copy{cost}"
                 story.help(advice, "clone-operand", syntax, text=writing.name, index=index, goal=KEEP_VALUES)
     write_frames, backward_frames = split_at_common_function(writing.write.stack, backward)
-    if write_frames and backward_frames:
+    if write_frames and backward_frames and write_frames[-1].statement is not backward_frames[-1].statement:
         story.help("write after backward", "move-after", write_frames[-1], backward_frames[-1], goal=KEEP_VALUES)
 
 
@@ -247,7 +251,10 @@ def _tell_unseen(failure: Failure, node: Node, saved: Overwritten, maker: Value 
         story.note(saving).then(cause, _NEEDED, failure.step)
     else:
         story.then(cause, saving, maker.step).then(failure.stack, _NEEDED, failure.step)
-    story.note("writes inside compiled code, TorchScript and C++ extensions cannot be seen")
+    if maker is not None and maker.op is COMPILED_REGION:
+        story.note(TRY_EAGER)
+    else:
+        story.note("writes inside TorchScript and C++ extensions cannot be seen")
     return story.help("give that operation a copy, with `.clone()`").finding
 
 
@@ -271,7 +278,7 @@ RULE = Rule(
         h.sum().backward()
     """,
     leaves_alone="Writes to tensors that nothing saved, and writes before the save or after the backward.",
-    cannot_see="Writes inside compiled code, TorchScript and C++ extensions. The saving line is then named instead.",
+    cannot_see="Writes inside TorchScript and C++ extensions. The saving line is then named instead.",
     errors=(ErrorKind.SAVED_TENSOR_MODIFIED,),
     explain=explain,
     also_reports=(graph_freed.NAME,),

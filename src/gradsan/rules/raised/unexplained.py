@@ -1,7 +1,8 @@
 from gradsan.findings.model import Finding
 from gradsan.history.failures import Failure
 from gradsan.rules.base import Context, Rule
-from gradsan.rules.shared.story import Story
+from gradsan.rules.shared.story import TRY_EAGER, Story
+from gradsan.source.syntax import innermost
 from gradsan.torchfacts.errors import ErrorKind
 
 NAME = "unexplained"
@@ -9,6 +10,10 @@ NAME = "unexplained"
 
 def explain(failure: Failure, context: Context) -> list[Finding]:
     said = failure.message.strip().split("\n")[0][:200]
+    if failure.is_compiling:
+        region = innermost(failure.stack).inferred()
+        story = Story(NAME, f"autograd raised an error while this was compiled: {said}", region, failure.step)
+        return [story.then(region, "the cause lies in this compiled region").note(TRY_EAGER).finding]
     cause = failure.raised_at or failure.stack
     story = Story(NAME, f"autograd raised an error that no rule explains: {said}", cause, failure.step)
     return [story.then(cause, f"this raises {failure.type_name}; the cause may lie earlier").finding]

@@ -86,7 +86,7 @@ RULE = Rule(
       + slope = torch.autograd.grad(height, points)[0][:, 0]
     """,
     leaves_alone="Calls with `allow_unused=True`.",
-    cannot_see="Cuts inside compiled code or TorchScript.",
+    cannot_see="Cuts inside TorchScript.",
     errors=(ErrorKind.INPUT_UNUSED,),
     explain=explain,
 )

@@ -86,7 +86,7 @@ RULE = Rule(
         (mean * spread).sum().backward()
     """,
     leaves_alone="Writes to ordinary slices and reshapes.",
-    cannot_see="Views made inside compiled code or TorchScript.",
+    cannot_see="Views made inside TorchScript.",
     errors=(ErrorKind.VIEW_RESTRICTED,),
     explain=explain,
 )

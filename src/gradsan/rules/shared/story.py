@@ -9,6 +9,7 @@ from gradsan.source.syntax import Syntax, innermost
 # The goal of every remedy that lets backward read the values which forward used.
 KEEP_VALUES = "keep the old values"
 DETACH = "detach"
+TRY_EAGER = "the line inside the compiled region is not proved: `gradsan run --eager` runs it eagerly, to find it"
 
 
 def _syntax(at: Syntax | Stack) -> Syntax:

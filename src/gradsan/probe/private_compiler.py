@@ -122,6 +122,11 @@ def is_static(tensor: Any) -> bool:
     return "_dynamo_static_input_type" in vars(tensor)
 
 
+def has_effects(module: str) -> bool:
+    """Whether the functions of one of PyTorch's modules may do more than compute, when a graph calls them."""
+    return module.startswith(("torch.distributed", "torch._dynamo", "torch._higher_order_ops", "torch._C._distributed"))
+
+
 def runs_eagerly(frames: Any) -> bool:
     return bool(getattr(getattr(frames, "_stance", None), "stance", "") == "force_eager")
 

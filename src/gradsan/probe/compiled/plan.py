@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradsan.history.values import Handle, Setup, Stack, StackEntry
+from gradsan.probe.compiled.rerun import Copy
 from gradsan.torchfacts.operators import Op
 
 
@@ -66,6 +67,10 @@ class Call:
     results: tuple[Result, ...] = ()
     targets: tuple[Target, ...] = ()
 
+    @property
+    def training(self) -> bool | None:
+        return self.kwargs["training"] is True if "training" in self.kwargs else None
+
 
 @dataclass(eq=False)
 class Plan:
@@ -79,5 +84,13 @@ class Plan:
     witness: tuple[int, Handle] | None = None
     # The optimizer whose step it is.
     optimizer: weakref.ref[Any] | None = None
+    # None if it makes no autograd nodes, or cannot be run again unnoticed.
+    copy: Copy | None = None
+    # The positions of the inputs that require grad, of those that it writes, and of those that change with each batch.
+    tracked: frozenset[int] = frozenset()
+    written: frozenset[int] = frozenset()
+    batch: tuple[int, ...] = ()
+    # By type of device, the dtype of the autocast that it is run under.
+    autocast: dict[str, Any] = field(default_factory=dict)
     # The whole stack of each call, for each stack from which the graph was run.
     stacks: dict[Stack, list[Stack]] = field(default_factory=dict)

@@ -6,7 +6,7 @@ The compiler's stand-ins have a real autograd graph, with saved tensors and vers
 from dataclasses import dataclass
 from typing import Any
 
-from gradsan.history.failures import Failure, Operand
+from gradsan.history.failures import Failure
 from gradsan.history.values import Backward, Stack
 from gradsan.probe import private
 from gradsan.probe.compiled.plan import Call
@@ -36,35 +36,25 @@ class Refusals(Part):
         if failure is None:
             return
         plan = planner.plan
-        run = self.splice.start(plan, stack, planner.given)
-        self._use_stand_ins(run, planner)
+        for slot, given in self.splice.start(plan, stack, planner.given).tensors.items():
+            self.splice.stand_in(planner.examples[slot], given, stack)
         calls = plan.calls
+        nodes = {call: (call.first, call.last) for call in calls}
+        run = Run(plan, stack, dict(planner.examples), nodes=nodes, is_trace=True)
         refused = next((call for call in reversed(calls) if node is not None and call.name.endswith(node.name)), None)
-        self.splice.log(run, calls[: calls.index(refused)] if refused else calls, is_own=True)
+        self.splice.log(run, calls[: calls.index(refused)] if refused else calls)
         if refused is not None:
             self._add_call(failure, run, refused)
         elif node is None:
             self._add_backward(failure, run)
         self.failures.announce(error, failure)
 
-    def _use_stand_ins(self, run: Run, planner: Planner) -> None:
-        """Each input's stand-in takes over the real one's value and leaf."""
-        for slot, given in run.tensors.items():
-            known, example = self.tensors.value_of(given, run.stack), planner.examples[slot]
-            value = self.tensors.note(example, known.op, known.stack, known.inputs)
-            value.tracked, value.leaf, value.grad_off = known.tracked, known.leaf, known.grad_off
-            value.clock, value.step, value.marks = known.clock, known.step, known.marks
-        run.tensors, run.is_trace = dict(planner.examples), True
-
     def _add_call(self, failure: Failure, run: Run, call: Call) -> None:
         failure.stack = failure.raised_at = joined(call.stack, run.stack)
         slots = dict.fromkeys([*(target.slot for target in call.targets), *call.inputs])
-        operands: list[Operand] = [self.failures.operand(run.tensors[slot], failure.stack) for slot in slots]
-        failure.operands = operands
+        failure.operands = [self.failures.operand(run.tensors[slot], failure.stack) for slot in slots]
         if call.targets:
-            self.splice.modules.inlined = call.modules
             failure.write = self.splice.describe(run, call, call.targets[0], failure.stack)
-            self.splice.modules.inlined = None
 
     def _add_backward(self, failure: Failure, run: Run) -> None:
         roots = [run.tensors[slot] for slot in run.plan.outputs if slot is not None and run.tensors[slot].requires_grad]

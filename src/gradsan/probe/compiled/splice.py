@@ -3,8 +3,8 @@
 The tensors inside a graph never exist, so meta tensors of their shapes stand in for them while they are logged.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from gradsan.probe.state.modules import RunningModules
 from gradsan.probe.state.stacks import joined
 
 _MOST_CALLERS = 256
+_NOTHING = Slot((), torch.float32)
 
 
 @dataclass(eq=False)
@@ -31,128 +32,135 @@ class Run:
     # The user's frames outside the compiled function.
     stack: Stack
     tensors: dict[Slot, Any]
-    # Whether its tensors are the compiler's own stand-ins, with the nodes and versions of the trace.
+    # Whether it is for the modules that were traced, and not for others of their class.
+    is_own: bool = True
+    # The storage and version of each input, before it ran.
+    states: dict[Slot, tuple[int, int]] = field(default_factory=dict)
+    # Set for the compiler's trace, or a replay: the autograd nodes of each call. Sensors are not told of such a run.
+    nodes: Mapping[Call, tuple[int, int]] | None = None
+    # Whether its tensors are the compiler's stand-ins.
     is_trace: bool = False
-    # The versions of the inputs before it ran.
-    versions: dict[Slot, int] | None = None
+
+    def tensor_for(self, argument: Any) -> Any:
+        """Any other argument than a slot is left as it is."""
+        if type(argument) is not Slot:
+            return argument
+        if argument not in self.tensors:
+            self.tensors[argument] = torch.empty(argument.shape, dtype=argument.dtype, device="meta")
+        return self.tensors[argument]
+
+    def stacks(self) -> list[Stack]:
+        """That of each call."""
+        known = self.plan.stacks
+        if self.stack not in known:
+            if len(known) > _MOST_CALLERS:
+                known.clear()
+            known[self.stack] = [joined(call.stack, self.stack) for call in self.plan.calls]
+        return known[self.stack]
 
 
 @dataclass(eq=False)
 class Splice(Part):
     modules: RunningModules
     writes: Writes
+    has_run: bool = False
 
     def start(self, plan: Plan, stack: Stack, args: Sequence[Any]) -> Run:
         """Before the graph runs, which may write to its inputs."""
-        tensors = {slot: given for slot, given in zip(plan.inputs, args, strict=True) if slot is not None}
-        tensors |= {slot: held for slot, handle in plan.constants.items() if (held := handle()) is not None}
-        tensors = {slot: tensor for slot, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+        given = [*zip(plan.inputs, args, strict=True), *((slot, held()) for slot, held in plan.constants.items())]
+        tensors = {slot: tensor for slot, tensor in given if slot is not None and isinstance(tensor, torch.Tensor)}
         self.tensors.values_in(tensors.values(), stack)
-        return Run(plan, stack, tensors, versions={slot: private.version_of(t) for slot, t in tensors.items()})
+        self.has_run, is_own = True, plan.witness is None or args[plan.witness[0]] is plan.witness[1]()
+        states = {slot: (private.storage_of(t), private.version_of(t)) for slot, t in tensors.items()}
+        return Run(plan, stack, tensors, is_own, states)
 
-    def finish(self, run: Run, outputs: Sequence[Any], first: int, is_own: bool) -> Value:
-        """Returns the value that stands for the whole region. `is_own` if it ran for the modules that were traced."""
-        inputs = self.tensors.values_in(run.tensors.values(), run.stack)
+    def finish(self, run: Run, outputs: Sequence[Any], first: int) -> None:
+        """`first` is the sequence number before the graph ran."""
+        inputs, last = self.tensors.values_in(run.tensors.values(), run.stack), private.next_sequence()
         results = {slot: tensor for slot, tensor in zip(run.plan.outputs, outputs, strict=False) if slot is not None}
         run.tensors = results | run.tensors
-        self.log(run, run.plan.calls, is_own)
-        region = self.tensors.unlisted(_meta(Slot((), torch.float32)), COMPILED_REGION, run.stack, ())
-        # Its nodes belong to the outputs, which the rest of the graph leads to.
-        self.history.page.pop()
+        self.log(run, run.plan.calls)
+        region = self.tensors.unlisted(run.tensor_for(_NOTHING), COMPILED_REGION, run.stack, (), tracked=True)
+        # Its nodes go by its outputs, which the calls inside lead to.
         region.inputs = inputs
         for value in self.tensors.values_in(results.values(), run.stack):
             if value.tracked and value.leaf is None:
-                region.first, region.last = value.first, value.last = first, private.next_sequence()
+                value.first, value.last = first, last
                 COMPILED_IN.put(value, region)
-        if first < private.next_sequence() and any(source.marks for source in inputs):
+        if first < last and any(source.marks for source in inputs):
             self.sensors.added_to_graph(inputs, run.stack)
-        return region
 
-    def log(self, run: Run, calls: Iterable[Call], is_own: bool) -> None:
-        had_grad, stacks = torch.is_grad_enabled(), self.stacks_of(run)
+    def stand_in(self, tensor: Any, given: Any, stack: Stack) -> None:
+        """Let a tensor take an input's place: its call, its sources and its leaf."""
+        known = self.tensors.value_of(given, stack)
+        value = self.tensors.note(tensor, known.op, known.stack, ())
+        value.inputs, value.tracked, value.leaf, value.grad_off = known.inputs, known.tracked, known.leaf, known.grad_off
+        value.clock, value.step = known.clock, known.step
+
+    def log(self, run: Run, calls: Iterable[Call]) -> list[Value]:
+        """The graph's first calls, or all. Returns their results."""
+        logged = []
         try:
-            for call, stack in zip(calls, stacks, strict=False):
-                torch.set_grad_enabled(call.has_grad) if call.has_grad != torch.is_grad_enabled() else None
-                self.modules.inlined = call.modules if is_own else ()
-                values = self._write(run, call, stack) if call.targets else self._compute(run, call, stack)
-                if values and (send := self.sensors.watchers.get(call.op.name)):
-                    args, kwargs = map_aggregate((call.args, call.kwargs), lambda each: _tensor_for(each, run))
-                    send(call.op.name, values[0], args, kwargs)
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                for call, stack in zip(calls, run.stacks(), strict=False):
+                    if call.has_grad != torch.is_grad_enabled():
+                        torch.set_grad_enabled(call.has_grad)
+                    self.modules.inlined = call.modules if run.is_own else ()
+                    values = self._write(run, call, stack) if call.targets else self._compute(run, call, stack)
+                    if run.nodes is not None:
+                        for value in values:
+                            value.first, value.last = run.nodes.get(call, (0, 0))
+                    elif values and (send := self.sensors.watchers.get(call.op.name)):
+                        send(call.op.name, values[0], *map_aggregate((call.args, call.kwargs), run.tensor_for))
+                    logged += values
         finally:
             self.modules.inlined = None
-            torch.set_grad_enabled(had_grad)
+        return logged
 
-    def stacks_of(self, run: Run) -> list[Stack]:
-        known = run.plan.stacks
-        if run.stack not in known:
-            if len(known) > _MOST_CALLERS:
-                known.clear()
-            known[run.stack] = [joined(call.stack, run.stack) for call in run.plan.calls]
-        return known[run.stack]
-
-    def inputs_of(self, run: Run, slots: Iterable[Slot], stack: Stack) -> tuple[Value, ...]:
-        return self.tensors.values_in([_tensor_for(slot, run) for slot in slots], stack)
+    def _values_of(self, run: Run, slots: Iterable[Slot], stack: Stack) -> tuple[Value, ...]:
+        return self.tensors.values_in(map(run.tensor_for, slots), stack)
 
     def _compute(self, run: Run, call: Call, stack: Stack) -> list[Value]:
-        inputs, values = self.inputs_of(run, call.inputs, stack), []
+        inputs, values = self._values_of(run, call.inputs, stack), []
         is_paired = call.op.name.startswith(private.FOREACH) and call.first == call.last
         for index, result in enumerate(call.results):
             sources = paired(inputs, index, len(call.results)) if is_paired else inputs
-            value = self.tensors.note(_tensor_for(result.slot, run), call.op, stack, sources)
+            value = self.tensors.note(run.tensor_for(result.slot), call.op, stack, sources)
             value.tracked, value.setup = result.tracked, result.setup
-            if run.is_trace:
-                value.first, value.last = call.first, call.last
             if not call.has_grad:
                 value.grad_off = self.threads.current.grad_off
-            if not value.tracked:
+            if not value.tracked and run.nodes is None:
                 self.sensors.computed_without_graph(value)
             values.append(value)
         return values
 
     def describe(self, run: Run, call: Call, target: Target, stack: Stack) -> Write:
-        base = target.slot.aliases[-1]
+        """Its storage is 0 for one of the graph's own tensors: the compiler turns writes to those into copies."""
+        storage, version = run.states.get(target.slot.aliases[-1], (0, 0))
+        sequence, history = private.next_sequence(), self.history
         if run.is_trace:
             storage, version, sequence = target.storage, target.version, call.last
-        else:
-            version, sequence = (run.versions or {}).get(base, 0), private.next_sequence()
-            storage = private.storage_of(run.tensors[base]) if base in (run.versions or ()) else 0
-        write = Write(call.op.name, stack, None, storage, version, sequence, self.history.tick(), self.history.step)
-        *inner, outermost = self.inputs_of(run, target.slot.aliases, stack)
+        write = Write(call.op.name, stack, call.caller, storage, version, sequence, history.tick(), history.step)
+        *inner, outermost = self._values_of(run, target.slot.aliases, stack)
         write.aliases = (*inner, *self.tensors.aliases_of(outermost, private.storage_of(outermost())))
-        write.caller = call.caller
-        self.writes.in_module(write, next(iter(self.modules.now()), None))
+        self.writes.in_module(write, call.modules[0]() if run.is_own and call.modules else None)
         return write
 
     def _write(self, run: Run, call: Call, stack: Stack) -> list[Value]:
-        written = [target.slot for target in call.targets]
-        others = self.inputs_of(run, [slot for slot in call.inputs if slot not in written], stack)
-        is_paired = call.op.name.startswith(private.FOREACH)
+        written, values = [target.slot for target in call.targets], []
+        others = self._values_of(run, [slot for slot in call.inputs if slot not in written], stack)
         for index, target in enumerate(call.targets):
-            write, base = self.describe(run, call, target, stack), run.tensors[target.slot.aliases[-1]]
-            sources = others[index :: len(written)] if is_paired else others
-            # The compiler turns writes to its own tensors into copies, so only those to its inputs happen.
+            write = self.describe(run, call, target, stack)
+            sources = others[index :: len(written)] if call.op.name.startswith(private.FOREACH) else others
             if write.storage:
-                write.bumped_version = run.is_trace or private.version_of(base) != write.version
                 self.history.writes.append(write)
-            if write.storage and not run.is_trace:
+            if write.storage and run.nodes is None:
+                write.bumped_version = private.version_of(run.tensors[target.slot.aliases[-1]]) != write.version
                 self.sensors.written(write, sources)
             self.writes.follow(call.op, write, sources, private.next_sequence())
             for old, tracked in zip(write.aliases, target.tracked, strict=False):
                 if (value := self.tensors.known(old())) is not None and value is not old:
-                    value.tracked, value.setup = tracked, old.setup
-                    value.first, value.last = (call.first, call.last) if run.is_trace else (0, 0)
-                    if "training" in call.kwargs:
-                        value.setup = replace(old.setup, training=call.kwargs["training"] is True)
-        return list(self.inputs_of(run, written[:1], stack))
-
-
-def _meta(slot: Slot) -> Any:
-    return torch.empty(slot.shape, dtype=slot.dtype, device="meta")
-
-
-def _tensor_for(argument: Any, run: Run) -> Any:
-    if type(argument) is not Slot:
-        return argument
-    if argument not in run.tensors:
-        run.tensors[argument] = _meta(argument)
-    return run.tensors[argument]
+                    value.tracked, value.first, value.last = tracked, 0, 0
+                    value.setup = replace(old.setup, training=call.training) if call.training is not None else old.setup
+                    values.append(value)
+        return values

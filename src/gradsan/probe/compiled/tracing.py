@@ -14,6 +14,7 @@ from gradsan.history.values import Handle, Stack, StackEntry
 from gradsan.probe import private, private_compiler
 from gradsan.probe.compiled.ops import as_call
 from gradsan.probe.compiled.plan import Call, Plan, Result, Slot, Target
+from gradsan.probe.compiled.rerun import copy_of
 from gradsan.probe.private_compiler import example_of, hint_of
 from gradsan.probe.record.ops import written_arguments
 from gradsan.probe.state.stacks import Stacks
@@ -89,6 +90,20 @@ class Planner:
             if node.op == "placeholder":
                 self._add_input(node)
         self.plan.outputs = [self._slot_of(each) for each in self._add_calls(graph, "")]
+
+    def prepare_replays(self, graph: Any) -> None:
+        """For a finished graph, in the state in which it will be called."""
+        plan = self.plan
+        if any(self._tracked[slot] for slot in plan.outputs if slot):
+            plan.copy = copy_of(graph, self._output)
+        given = {at: x for at, x in enumerate(self.given) if plan.inputs[at] and isinstance(x, torch.Tensor)}
+        written = {target.slot.aliases[-1] for call in plan.calls for target in call.targets}
+        plan.tracked = frozenset(at for at, tensor in given.items() if tensor.requires_grad)
+        plan.batch = tuple(at for at, x in given.items() if type(x) is torch.Tensor and not private_compiler.is_static(x))
+        # Batch norm writes to its buffers without saying so.
+        buffers = {at for at, x in given.items() if not isinstance(x, torch.nn.Parameter) and not x.requires_grad}
+        plan.written = frozenset(at for at in given if plan.inputs[at] in written or at in buffers)
+        plan.autocast = {x.device.type: setup_of(x).autocast for x in given.values() if setup_of(x).autocast}
 
     def _add_input(self, node: Any) -> None:
         given, plan = private_compiler.given_to(node), self.plan
@@ -189,9 +204,7 @@ class Planner:
         assert slot is not None
         # A view made under no_grad claims to require grad, but has no graph.
         tracked = self._tracked[slot] = tracked and (call.has_grad or not call.op.aliases)
-        if "training" in call.kwargs:
-            setup = replace(setup, training=call.kwargs["training"] is True)
-        return Result(slot, tracked, setup)
+        return Result(slot, tracked, setup if call.training is None else replace(setup, training=call.training))
 
     def _target(self, example: Any, call: Call, traced: Traced) -> Target:
         slot = self._slot_of(example)

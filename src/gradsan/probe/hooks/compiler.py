@@ -10,6 +10,7 @@ from gradsan.history.values import Stack
 from gradsan.probe import private, private_compiler
 from gradsan.probe.compiled.plan import Plan
 from gradsan.probe.compiled.refusals import Refusals
+from gradsan.probe.compiled.replays import Ran, Replays
 from gradsan.probe.compiled.splice import Run, Splice
 from gradsan.probe.compiled.tracing import Planner, Trace
 from gradsan.probe.hooks.graph_breaks import GraphBreaks
@@ -42,6 +43,7 @@ class Compiler(Part):
     modes: Modes
     optimizers: Optimizers
     refusals: Refusals
+    replays: Replays
     settings: Settings
     splice: Splice
     _local: _PerThread = field(default_factory=_PerThread)
@@ -151,13 +153,15 @@ class Compiler(Part):
     def _plan(self, trace: Trace, output: Any, module: Any) -> Plan:
         self.outlet.look_closer()
         self.outlet.unseen(_VALUES)
-        return Planner(trace, output, module.graph).plan
+        planner = Planner(trace, output, module.graph)
+        planner.prepare_replays(module.graph)
+        return planner.plan
 
     def run_graph(self, compiled: Any, plan: Plan, args: Any) -> Any:
-        optimizer = plan.optimizer and plan.optimizer()
+        optimizer, mode = plan.optimizer and plan.optimizer(), self.modes.current
         is_step = optimizer is not None and self.optimizers.begin_compiled(optimizer)
-        run = self.guard.run(self._start, plan, args) if self.tier.is_close else None
-        first, mode = private.next_sequence(), self.modes.current
+        ran, run = self.guard.run(self._start, plan, args) or (None, None)
+        first = private.next_sequence()
         mode.pause()
         try:
             outputs = compiled(*args)
@@ -166,22 +170,25 @@ class Compiler(Part):
             raise
         finally:
             mode.resume()
+        if ran is not None:
+            self.replays.after(ran)
         if run is not None and self.tier.is_close:
-            self.guard.run(self._finish, run, args, outputs, first)
+            self.guard.run(self._finish, run, outputs or (), first)
         if is_step:
             self.optimizers.end(optimizer)
         return outputs
 
-    def _start(self, plan: Plan, args: Any) -> Run | None:
-        if private.in_transform() or len(args) != len(plan.inputs):
+    def _start(self, plan: Plan, args: Any) -> tuple[Ran | None, Run | None] | None:
+        if private.in_transform() or len(args) != len(plan.inputs) or self.threads.current.is_checking:
             return None
+        stack = self._callers()
         with private.without_dispatch():
-            return self.splice.start(plan, self._callers(), args)
+            ran = self.replays.before(plan, args, stack) if plan.tracked else None
+            return ran, self.splice.start(plan, stack, args) if self.tier.is_close else None
 
-    def _finish(self, run: Run, args: Any, outputs: Any, first: int) -> None:
-        witness = run.plan.witness
+    def _finish(self, run: Run, outputs: Any, first: int) -> None:
         with private.without_dispatch():
-            self.splice.finish(run, outputs or (), first, witness is None or args[witness[0]] is witness[1]())
+            self.splice.finish(run, outputs, first)
 
     def _callers(self) -> Stack:
         """The user's frames outside the function that the running graph was traced from."""

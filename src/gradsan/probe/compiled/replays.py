@@ -1,0 +1,130 @@
+"""Runs the compiled regions of a pass again, eagerly and on copies, once a NaN or Inf has shown in it."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gradsan.common.muting import muted_warnings
+from gradsan.history.log import History
+from gradsan.history.values import Handle, Stack, Value
+from gradsan.numerics.isolation import random_state_kept
+from gradsan.probe import private
+from gradsan.probe.compiled.plan import Plan
+from gradsan.probe.compiled.rerun import Rerun
+from gradsan.probe.compiled.splice import Run, Splice
+from gradsan.probe.state.tensors import PLAIN, size_of, tensors_in
+from gradsan.probe.state.threads import Threads
+
+# A batch that nothing else holds is gone after backward, so small ones are copied.
+_LARGEST_COPY, _MOST_BYTES = 1 << 18, 4_000_000
+_MOST_RUNS = 256
+
+
+@dataclass(eq=False, slots=True)
+class Ran:
+    """One run of a graph that made autograd nodes."""
+
+    plan: Plan
+    stack: Stack
+    # A `Handle` for each tensor, and the rest as it is.
+    args: list[Any]
+    # By position: the version of each tensor that is no parameter or buffer, and a copy of the small ones.
+    versions: dict[int, int]
+    copies: dict[int, Any]
+    step: int
+    first: int
+    last: int = 0
+
+
+@dataclass(eq=False)
+class Replayed:
+    outputs: list[Any]
+    # The inputs that require grad.
+    leaves: list[Any]
+    makers: dict[int, Value]
+    # Keeps the results of all calls alive, so that they can be read.
+    run: Run
+
+
+@dataclass(eq=False)
+class Replays:
+    history: History
+    splice: Splice
+    threads: Threads
+    _runs: deque[Ran] = field(default_factory=lambda: deque(maxlen=_MOST_RUNS))
+    _bytes: int = 0
+
+    def before(self, plan: Plan, args: Sequence[Any], stack: Stack) -> Ran:
+        if self._runs and self._runs[-1].step != self.history.step:
+            self._runs.clear()
+            self._bytes = 0
+        held = [arg if slot is None else Handle(arg) for slot, arg in zip(plan.inputs, args, strict=True)]
+        ran = Ran(plan, stack, held, {}, {}, self.history.step, private.next_sequence())
+        for at in plan.batch if plan.copy is not None and private.may_read_values() else ():
+            ran.versions[at], size = private.version_of(args[at]), size_of(args[at])
+            if size <= _LARGEST_COPY and self._bytes < _MOST_BYTES:
+                ran.copies[at], self._bytes = args[at].detach().clone(), self._bytes + size
+        return ran
+
+    def after(self, ran: Ran) -> None:
+        ran.last = private.next_sequence()
+        self._runs.append(ran)
+
+    def run_of(self, sequence: int) -> Ran | None:
+        """The run that made a node."""
+        return next((ran for ran in self._runs.copy() if ran.first <= sequence < ran.last), None)
+
+    @contextmanager
+    def replaying(self, ran: Ran) -> Iterator[Replayed | None]:
+        """Gives None if the run cannot be repeated. The block may differentiate the outputs."""
+        with ExitStack() as stack:
+            stack.enter_context(self.threads.checking())
+            stack.enter_context(private.without_dispatch())
+            inputs, replayed = self._inputs(ran), None
+            if ran.plan.copy is not None and inputs is not None:
+                stack.enter_context(random_state_kept({tensor.device for tensor in tensors_in(inputs)}))
+                stack.enter_context(muted_warnings())
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                # Eager code needs more memory, and refuses more.
+                with suppress(RuntimeError):
+                    replayed = self._replay(ran, Rerun(ran.plan.copy), inputs)
+            yield replayed
+
+    def _replay(self, ran: Ran, rerun: Rerun, inputs: list[Any]) -> Replayed:
+        plan, leaves = ran.plan, [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            for device in {tensor.device.type for tensor in tensors_in(inputs)}:
+                dtype = plan.autocast.get(device)
+                stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
+            # What is written to must be neither a leaf nor the program's memory.
+            inputs = [each.clone() if at in plan.written else each for at, each in enumerate(inputs)]
+            outputs = list(tensors_in((rerun.run(*inputs),)))
+        tensors = {slot: tensor for slot, tensor in zip(plan.inputs, inputs, strict=True) if slot is not None}
+        for handle, tensor in zip(ran.args, inputs, strict=True):
+            if type(handle) is Handle and (given := handle()) is not None:
+                self.splice.stand_in(tensor, given, ran.stack)
+        for call in plan.calls:
+            if len(results := list(tensors_in(rerun.results[call.name][:1]))) == len(call.results):
+                tensors |= {result.slot: tensor for result, tensor in zip(call.results, results, strict=True)}
+        run = Run(plan, ran.stack, tensors, nodes={call: rerun.results[call.name][1:] for call in plan.calls})
+        logged = self.splice.log(run, plan.calls)
+        makers = {number: value for value in logged for number in range(value.first, value.last)}
+        return Replayed(outputs, leaves, makers, run)
+
+    def _inputs(self, ran: Ran) -> list[Any] | None:
+        inputs = []
+        for at, arg in enumerate(ran.args):
+            if type(arg) is Handle:
+                arg = ran.copies.get(at, arg())
+                if type(arg) not in PLAIN:
+                    return None
+                if at not in ran.copies and ran.versions.get(at) not in (None, private.version_of(arg)):
+                    return None
+                arg = arg.detach().requires_grad_(at in ran.plan.tracked)
+            inputs.append(arg)
+        return inputs

@@ -16,7 +16,9 @@ def compiled(thing, backend, in_place):
     if not in_place:
         return torch.compile(thing, backend=backend)
     # `Module.compile` leaves out PyTorch's own modules, such as Sequential.
-    thing._compiled_call_impl = torch.compile(torch._dynamo.external_utils.wrap_inline(thing._call_impl), backend=backend)
+    thing._compiled_call_impl = torch.compile(
+        torch._dynamo.external_utils.wrap_inline(thing._call_impl), backend=backend
+    )
     return thing
 
 

@@ -31,6 +31,7 @@ def fix(command: list[str], write: bool, **flags: Any) -> int:
     """
     # Imported late, since they bring in libcst.
     from gradsan.cli.fix_display import FixDisplay
+    from gradsan.repair.compiled import search_compiled
     from gradsan.repair.reruns import Reruns
     from gradsan.repair.search import search
     from gradsan.repair.workspace import Refused, Workspace
@@ -49,7 +50,8 @@ def fix(command: list[str], write: bool, **flags: Any) -> int:
     if not first.report.processes:
         output.write([*([remark(f"the program says: {first.complaint}")] * first.failed), *report_lines(first.report)])
         return 2
-    outcome = search(reruns, first, steps, display)
+    may_go_eager = flags["eager"] is None and not config.eager
+    outcome = (search_compiled if may_go_eager else search)(reruns, first, steps, display)
     result = outcome.checked if write else outcome.rerun.workspace
     Output(sys.stdout, "never").write_bytes(result.patch())
     is_written = False

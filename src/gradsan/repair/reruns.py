@@ -53,12 +53,16 @@ class Reruns:
         launch: Callable[..., Report] = supervise,
         folder: str = os.curdir,
     ) -> None:
-        self._settings, self._launch = settings, launch
+        self._command, self._settings, self._launch, self._folder = command, settings, launch, folder
         self._choice = choose(command, os.path.realpath(folder))
         # What the reruns' view of the files cannot do on this system.
         self.limits = self._choice.limits
         self._slowest = 0.0
         self._done: dict[object, Rerun] = {}
+
+    def eagerly(self) -> "Reruns":
+        """The same program, with its compiled code run eagerly."""
+        return Reruns(self._command, replace(self._settings, eager=True), self._launch, self._folder)
 
     def run(self, workspace: Workspace, steps: int, *, reference: bool = False, again: bool = False) -> Rerun:
         """A check's rerun. With `again`, a second one, to see whether the program repeats itself."""

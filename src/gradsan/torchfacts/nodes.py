@@ -7,6 +7,8 @@ from gradsan.torchfacts.operators import name_set
 
 # The Functions behind a reentrant checkpoint, a module's full backward hook, and a region under `torch.compile`.
 CHECKPOINT, MODULE_HOOK, COMPILED = "CheckpointFunction", "BackwardHookFunction", "CompiledFunction"
+# For the summary of a run that has compiled code.
+INSIDE_COMPILED = "the values inside compiled regions"
 
 VIEWS = {MODULE_HOOK} | name_set("""
     View T Transpose Permute Select Slice Expand Squeeze Unsqueeze AsStrided Alias Unbind Split SplitWithSizes Diagonal

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters, orig_code_map
 from torch.utils.checkpoint import checkpoint
 
 way, backend = sys.argv[1:]
@@ -80,6 +80,7 @@ for step in range(60):
 
 print("RESULT", torch.cat([p.detach().flatten() for p in model.parameters()]).double().sum().item().hex())
 print("RANDOM", torch.rand(1).item())
-for group in ("stats", "frames", "aot_autograd", "inductor"):
+for group in ("stats", "aot_autograd", "inductor"):
     print(group, sorted(counters[group].items()))
+print("compiled frames", len(orig_code_map.values))
 print("graph breaks", sum(counters["graph_break"].values()))

@@ -94,7 +94,12 @@ class Splice(Part):
         """Let a tensor take an input's place: its call, its sources and its leaf."""
         known = self.tensors.value_of(given, stack)
         value = self.tensors.note(tensor, known.op, known.stack, ())
-        value.inputs, value.tracked, value.leaf, value.grad_off = known.inputs, known.tracked, known.leaf, known.grad_off
+        value.inputs, value.tracked, value.leaf, value.grad_off = (
+            known.inputs,
+            known.tracked,
+            known.leaf,
+            known.grad_off,
+        )
         value.clock, value.step = known.clock, known.step
 
     def log(self, run: Run, calls: Iterable[Call]) -> list[Value]:

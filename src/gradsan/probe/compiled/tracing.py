@@ -99,7 +99,9 @@ class Planner:
         given = {at: x for at, x in enumerate(self.given) if plan.inputs[at] and isinstance(x, torch.Tensor)}
         written = {target.slot.aliases[-1] for call in plan.calls for target in call.targets}
         plan.tracked = frozenset(at for at, tensor in given.items() if tensor.requires_grad)
-        plan.batch = tuple(at for at, x in given.items() if type(x) is torch.Tensor and not private_compiler.is_static(x))
+        plan.batch = tuple(
+            at for at, x in given.items() if type(x) is torch.Tensor and not private_compiler.is_static(x)
+        )
         # Batch norm writes to its buffers without saying so.
         buffers = {at for at, x in given.items() if not isinstance(x, torch.nn.Parameter) and not x.requires_grad}
         plan.written = frozenset(at for at in given if plan.inputs[at] in written or at in buffers)

@@ -21,8 +21,8 @@ from gradsan.probe.part import Part
 from gradsan.probe.python.tracebacks import drop_own_frames
 from gradsan.probe.record.failures import Failures
 from gradsan.settings import Settings
+from gradsan.torchfacts.nodes import INSIDE_COMPILED
 
-_VALUES = "the values inside compiled regions"
 _BREAKS = "what runs eagerly inside compiled regions"
 
 
@@ -152,7 +152,7 @@ class Compiler(Part):
 
     def _plan(self, trace: Trace, output: Any, module: Any) -> Plan:
         self.outlet.look_closer()
-        self.outlet.unseen(_VALUES)
+        self.outlet.unseen(INSIDE_COMPILED)
         planner = Planner(trace, output, module.graph)
         planner.prepare_replays(module.graph)
         return planner.plan

@@ -136,6 +136,8 @@ class Leaf:
     frozen_by: Value | None = None
     # The last call that changed its dtype, as `module.half()` does.
     cast_by: Value | None = None
+    # A compiled region has cut it off. Where eager code gives such a leaf no gradient, that may give it zeros.
+    may_get_zeros: bool = False
     optimizers: list["Optimizer"] = field(default_factory=list)
     # Kept by the `origins` sensor: its values were loaded, copied or computed, not random or constant.
     is_given: bool = False

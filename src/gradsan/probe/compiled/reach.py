@@ -21,4 +21,6 @@ def really_reached(leaves: Sequence[Leaf], roots: Sequence[Value]) -> Sequence[L
     if not regions or any(value.leaf is None and not _tracked_inputs(value) for value in behind):
         return leaves
     cut_off = {value.leaf for value in breadth_first(regions, _tracked_inputs)} - {value.leaf for value in behind}
+    for leaf in leaves:
+        leaf.may_get_zeros |= leaf in cut_off
     return [leaf for leaf in leaves if leaf not in cut_off]

@@ -4,6 +4,8 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from gradsan.history.values import Handle, Setup, Stack, StackEntry
 from gradsan.probe.compiled.rerun import Copy
 from gradsan.torchfacts.operators import Op
@@ -94,3 +96,7 @@ class Plan:
     autocast: dict[str, Any] = field(default_factory=dict)
     # The whole stack of each call, for each stack from which the graph was run.
     stacks: dict[Stack, list[Stack]] = field(default_factory=dict)
+
+    @property
+    def has_float16(self) -> bool:
+        return any(result.slot.dtype is torch.float16 for call in self.calls for result in call.results)

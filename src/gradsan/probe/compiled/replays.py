@@ -20,7 +20,7 @@ from gradsan.probe.state.tensors import PLAIN, size_of, tensors_in
 from gradsan.probe.state.threads import Threads
 
 # A batch that nothing else holds is gone after backward, so small ones are copied.
-_LARGEST_COPY, _MOST_BYTES = 1 << 18, 4_000_000
+_LARGEST_COPY, _MOST_BYTES = 1 << 18, 2_000_000
 _MOST_RUNS = 256
 
 
@@ -32,10 +32,11 @@ class Ran:
     stack: Stack
     # A `Handle` for each tensor, and the rest as it is.
     args: list[Any]
-    # By position: the version of each tensor that is no parameter or buffer, and a copy of the small ones.
+    # By position: the version of each tensor of the batch and of one parameter, and a copy of the small ones.
     versions: dict[int, int]
     copies: dict[int, Any]
     step: int
+    clock: int
     first: int
     last: int = 0
 
@@ -59,11 +60,16 @@ class Replays:
     _bytes: int = 0
 
     def before(self, plan: Plan, args: Sequence[Any], stack: Stack) -> Ran:
-        if self._runs and self._runs[-1].step != self.history.step:
-            self._runs.clear()
+        step, runs = self.history.step, self._runs
+        # What a pass has shown may be read only in the next step.
+        while runs and runs[0].step < step - 1:
+            runs.popleft()
+        if runs and runs[-1].step != step:
             self._bytes = 0
         held = [arg if slot is None else Handle(arg) for slot, arg in zip(plan.inputs, args, strict=True)]
-        ran = Ran(plan, stack, held, {}, {}, self.history.step, private.next_sequence())
+        ran = Ran(plan, stack, held, {}, {}, step, self.history.tick(), private.next_sequence())
+        if plan.witness is not None:
+            ran.versions[plan.witness[0]] = private.version_of(args[plan.witness[0]])
         for at in plan.batch if plan.copy is not None and private.may_read_values() else ():
             ran.versions[at], size = private.version_of(args[at]), size_of(args[at])
             if size <= _LARGEST_COPY and self._bytes < _MOST_BYTES:
@@ -117,6 +123,11 @@ class Replays:
         return Replayed(outputs, leaves, makers, run)
 
     def _inputs(self, ran: Ran) -> list[Any] | None:
+        """None if they are gone, or have changed."""
+        # A fused optimizer raises no version.
+        updated = (leaf for each in self.history.updates if each.clock > ran.clock for leaf in each.optimizer.leaves)
+        if not {id(leaf.tensor()) for leaf in updated}.isdisjoint(id(x()) for x in ran.args if type(x) is Handle):
+            return None
         inputs = []
         for at, arg in enumerate(ran.args):
             if type(arg) is Handle:

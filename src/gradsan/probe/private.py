@@ -11,11 +11,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter, methodcaller
+from threading import get_ident
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from gradsan.history.numbering import Numbering
 from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.operators import name_set
 
@@ -66,13 +68,13 @@ def _storage_id_by_object(tensor: Any) -> int:
         return storage_identity(tensor.untyped_storage())
 
 
-next_sequence: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
+real_sequence: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
 current_node: Callable[[], Any] = _find("_C._current_autograd_node", NODE_CHECKS, lambda: None)
 is_tracing: Callable[[], bool] = _find("_C._is_tracing", VALUES, lambda: True)
 in_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
 has_torch_function: Callable[[Any], bool] = torch.overrides.has_torch_function
 without_overrides: Callable[[], Any] = _find("_C.DisableTorchFunction")
-sequence_of: Callable[[Any], int] = methodcaller("_sequence_nr")
+real_sequence_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 without_dispatch: Callable[[], Any] = _find("_C._DisableTorchDispatch")
 overrides_are_on: Callable[[], bool] = _find("_C._is_torch_function_enabled")
 mode_count: Callable[[], int] = _find("_C._len_torch_function_stack")
@@ -136,6 +138,31 @@ THREAD_ENTRY = "_bootstrap_inner"
 REPLICA_ENTRY = "_pre_forward"
 MODULE_CONVERSION = "_apply"
 RECOMPUTATION_CHECK = "check_recomputed_tensors_match"
+
+
+# One for the process, since nodes outlive a watch.
+numbering = Numbering()
+# The key of a node's number in its `metadata`.
+STAMP = "gradsan.number"
+
+
+def is_engine_thread() -> bool:
+    """Whether this thread runs nodes for a pass that another one started."""
+    return bool(numbering.callers) and get_ident() not in numbering.callers and current_node() is not None
+
+
+def next_sequence() -> int:
+    """The number of the next node that this thread makes."""
+    if numbering.callers and is_engine_thread():
+        return numbering.of_engine(get_ident(), real_sequence())
+    return numbering.of_program(real_sequence()) if numbering.is_shifted else real_sequence()
+
+
+def sequence_of(node: Any) -> int:
+    if not numbering.is_shifted or type(node) is ACCUMULATOR:
+        return real_sequence_of(node)
+    number: int | None = node.metadata.get(STAMP)
+    return numbering.of_program(real_sequence_of(node)) if number is None else number
 
 
 @dataclass(frozen=True)
@@ -364,6 +391,9 @@ def keep_from_compiler(function: Any, *, callees_too: bool) -> None:
     """Stop `torch.compile` from compiling a frame of ours that runs after a graph break."""
     if AFTER_COMPILING not in missing:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP if callees_too else _Action.DEFAULT))
+
+
+keep_from_compiler(next_sequence, callees_too=True)
 
 
 def register_script_builtin(function: Any, original: Any) -> None:

@@ -131,6 +131,11 @@ def walk_whole(roots: Iterable[Any], limit: float = math.inf) -> Walk:
     return Walk(dict.fromkeys(nodes), accumulators, sorted(numbers.values(), reverse=True))
 
 
+def keep_safe_to_free(nodes: Iterable[Any]) -> None:
+    """For nodes that were touched outside a whole walk."""
+    add_joints(filter(_needs_joint, nodes))
+
+
 def _needs_joint(node: Any) -> bool:
     number = sequence_of(node)
     below = (sequence_of(child) for child in children_of(node) if child is not None and type(child) is not ACCUMULATOR)
@@ -166,5 +171,5 @@ def _walk_in_order(roots: list[Any], most: int) -> Walk:
                 continue
             depths[child] = depth + 1
     if len(nodes) > SEGMENT:
-        add_joints(filter(_needs_joint, nodes))
+        keep_safe_to_free(nodes)
     return walk

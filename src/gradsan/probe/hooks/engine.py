@@ -11,10 +11,12 @@ from gradsan.history.values import FROM_GRADIENT, Backward, Stack
 from gradsan.probe import private
 from gradsan.probe.graph.templates import Templates
 from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_whole
+from gradsan.probe.hooks.engine_threads import EngineThreads
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.listener import Listener, Requests
 from gradsan.probe.part import Part
+from gradsan.probe.private import numbering
 from gradsan.probe.record.failures import Failures
 from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.operators import AUTOGRAD_GRAD
@@ -28,6 +30,7 @@ _NO_WALK = Walk()
 @dataclass(eq=False)
 class Engine(Part):
     subject = "backward passes"
+    engine_threads: EngineThreads
     failures: Failures
     light: Light
     listener: Listener
@@ -35,7 +38,7 @@ class Engine(Part):
     requests: Requests
     templates: Templates
     _thread: int = 0
-    # The stack and sequence number of the last pass.
+    # The stack and real sequence number of the last pass.
     _previous: tuple[Stack, int] = (), 0
     # A pass's shape is its stack, that of the pass before, the number of nodes made since, and `retain_graph`.
     _shapes: set[object] = field(default_factory=set)
@@ -58,26 +61,36 @@ class Engine(Part):
         thread, passes = threading.get_ident(), self.threads.passes
         if self.threads.current.is_checking:
             return original(*args, **kwargs)
-        if self.light.is_installed and thread == self._thread and not passes:
-            stack, sequence = self.stacks.above(sys._getframe(2)), private.next_sequence()
-            shape = self._previous[0], stack, sequence - self._previous[1], bool(args[2])
+        real = private.real_sequence()
+        if self.light.is_installed and thread == self._thread and not passes and not args[3]:
+            stack = self.stacks.above(sys._getframe(2))
+            shape = self._previous[0], stack, real - self._previous[1], bool(args[2])
             if shape in self.tier.routine and not private.in_transform():
                 self.guard.run(self.sensors.routine_pass_starting, args[0])
                 if shape in self.tier.routine:
-                    return self._run_routine(original, args, kwargs, stack, sequence, thread)
+                    return self._run_routine(original, args, kwargs, stack, real, thread)
         run = self.guard.run(self._begin, args, kwargs)
         if run is None:
             return original(*args, **kwargs)
         before, passes[thread] = passes.get(thread), run.backward
+        if is_caller := before is None and not private.is_engine_thread():
+            numbering.callers[thread] = real
         self.modes.current.pause()
         try:
             results = original(*args, **kwargs)
+            if args[3] and is_caller:
+                self.guard.run(self.engine_threads.number_gradients, run, args, results)
         except Exception as error:
             run.endings.clear()
+            self.guard.run(self.engine_threads.number_inner_graph, run)
             self.guard.run(self.failures.in_backward, error, run.backward, args[0], args[4])
             raise
         finally:
             run.walk.release()
+            if is_caller:
+                # Another thread of the program's may be past this number already.
+                is_kept = (self.tier.is_close or args[3]) and not self.threads.are_several
+                numbering.end_pass(thread, private.real_sequence() if is_kept else None)
             self.modes.current.resume()
             if before is None:
                 del passes[thread]
@@ -87,12 +100,13 @@ class Engine(Part):
         self.requests.act()
         return results
 
-    def _run_routine(self, original: Any, args: Any, kwargs: Any, stack: Stack, sequence: int, thread: int) -> Any:
+    def _run_routine(self, original: Any, args: Any, kwargs: Any, stack: Stack, real: int, thread: int) -> Any:
         """A light pass like many before it. Leaving out the general path saves a small model 3% of its time."""
         history, mode, passes = self.history, self.light.mode, self.threads.passes
+        sequence = private.next_sequence()
         backward = Backward(stack, (), kwargs["accumulate_grad"], bool(args[2]), sequence, history.tick(), history.step)
         history.backwards.append(backward)
-        self._previous, passes[thread] = (stack, sequence), backward
+        self._previous, passes[thread], numbering.callers[thread] = (stack, real), backward, real
         mode.pauses += 1
         try:
             results = original(*args, **kwargs)
@@ -101,6 +115,7 @@ class Engine(Part):
             raise
         finally:
             del passes[thread]
+            numbering.end_pass(thread, None)
             mode.resume()
         self.guard.run(self._announce_end, backward, args[0])
         if self.requests:
@@ -118,6 +133,8 @@ class Engine(Part):
         sequence, accumulates = private.next_sequence(), kwargs["accumulate_grad"]
         backward = Backward(stack, (), accumulates, bool(retains), sequence, history.tick(), history.step)
         backward.outer, run = self.threads.running_pass, Pass(backward, roots, _NO_WALK)
+        if backward.outer is not None and private.is_engine_thread():
+            stack = backward.stack = self.engine_threads.whole_stack(stack, backward.outer)
         shape = None if backward.outer else self._known_shape(backward, is_new_code=self.stacks.count != count)
         if self.tier.is_close:
             backward.roots = self.tensors.values_in(roots, stack)
@@ -145,9 +162,9 @@ class Engine(Part):
         if self._thread != threading.get_ident():
             self.threads.note_training()
             is_new_code, self._thread = True, threading.get_ident()
-        stack, sequence = self._previous
-        self._previous = backward.stack, backward.sequence
-        shape = stack, backward.stack, backward.sequence - sequence, backward.retains
+        (stack, before), real = self._previous, private.real_sequence()
+        self._previous = backward.stack, real
+        shape = stack, backward.stack, real - before, backward.retains
         if not is_new_code and shape in self._shapes:
             return shape
         is_close = self.tier.is_close or self.listener.look_closer(is_new_graph=not is_new_code)
@@ -157,6 +174,7 @@ class Engine(Part):
 
     def _inspect(self, run: Pass, inputs: Any) -> None:
         backward, tier = run.backward, self.tier
+        self.guard.run(self.engine_threads.number_inner_graph, run)
         walk = walk_whole(map(node_of, run.roots))
         tier.routine.clear()
         self._touched.pop(backward.stack, None)
@@ -173,6 +191,7 @@ class Engine(Part):
             backward.reached = [self.tensors.leaf_of(v) for v in variables if not wanted or id(v) in wanted]
             self.threads.claim(backward.reached)
         if private.may_read_values():
+            self.guard.run(self.engine_threads.expect, run)
             self.sensors.close_pass_starting(run)
 
     def _end(self, run: Pass, results: Any) -> None:

@@ -1,6 +1,5 @@
 """Proves that a node ran on values which changed after forward, by routes that PyTorch's version check misses."""
 
-import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,6 +24,7 @@ from gradsan.probe.read.samples import Region, Sample, can_sample
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.quota import Quota
 from gradsan.probe.state.tensors import Tensors, describe, groups_of, size_of
+from gradsan.probe.state.threads import Threads
 from gradsan.torchfacts.nodes import COMPILED
 from gradsan.torchfacts.operators import Role
 
@@ -52,9 +52,9 @@ class Change:
     sequence: int
     clock: int
     step: int
+    thread: int
     # The tensor that `.data =` moved to another storage.
     moved: Handle | None = None
-    thread: int = field(default_factory=threading.get_ident)
 
     @property
     def stack(self) -> Stack:
@@ -74,6 +74,7 @@ class Overwrites(Sensor):
     outlet: Outlet
     patches: Patches
     tensors: Tensors
+    threads: Threads
     _quota: Quota = field(default_factory=Quota)
     _changes: deque[Change] = field(default_factory=deque)
     _bytes: int = 0
@@ -135,8 +136,8 @@ class Overwrites(Sensor):
     def _log(
         self, route: Route, culprit: Write | Update | Stack, storage: int, region: Region | None, sample: Any
     ) -> Change:
-        history = self.history
-        change = Change(route, culprit, storage, region, sample, private.next_sequence(), history.tick(), history.step)
+        when = private.next_sequence(), self.history.tick(), self.history.step
+        change = Change(route, culprit, storage, region, sample, *when, self.threads.acting)
         self._changes.append(change)
         self._bytes += size_of(sample.values) if sample else 0
         if len(self._changes) > _MOST_CHANGES:
@@ -202,7 +203,7 @@ class Overwrites(Sensor):
     def _since(self, sequence: int, maker: Value | None, changes: list[Change]) -> Iterator[Change]:
         if maker is not None:
             return (c for c in changes if c.clock > maker.clock > self._horizon[0])
-        thread = threading.get_ident()
+        thread = self.threads.acting
         return (c for c in changes if c.sequence > sequence >= self._horizon[1] and c.thread == thread)
 
     def _compare(

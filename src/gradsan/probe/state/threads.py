@@ -42,6 +42,12 @@ class Threads:
         return self.passes.get(threading.get_ident()) or next(iter(self.passes.copy().values()), None)
 
     @property
+    def acting(self) -> int:
+        """This thread or, for one of the engine's, the thread that waits for it."""
+        thread = threading.get_ident()
+        return next(iter(self.passes.copy()), thread) if private.is_engine_thread() else thread
+
+    @property
     def is_stepping(self) -> bool:
         """Whether an optimizer is at work in this thread, outside its closure."""
         return len(self.current.steps) > self.current.closures
@@ -63,11 +69,11 @@ class Threads:
 
     def claim(self, leaves: Iterable[Leaf]) -> None:
         if self.are_several:
-            thread = threading.get_ident()
+            thread = self.acting
             for leaf in leaves:
                 leaf.thread = thread
 
     def is_foreign(self, leaf: Leaf) -> bool:
         """Whether another thread may be changing the leaf's `.grad` now."""
         owner = leaf.thread or self._first
-        return owner != threading.get_ident() and any(thread.ident == owner for thread in threading.enumerate())
+        return owner != self.acting and any(thread.ident == owner for thread in threading.enumerate())

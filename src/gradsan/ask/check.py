@@ -15,7 +15,7 @@ from gradsan.numerics import excuses
 from gradsan.numerics.directions import noise_like
 from gradsan.numerics.isolation import random_state_kept
 from gradsan.numerics.strict import Pardon, Standard, judge
-from gradsan.numerics.subject import CannotRun, Gradients, Subject
+from gradsan.numerics.subject import CannotRun, Gradients, Subject, like
 from gradsan.rules.silent.wrong_backward import describe
 
 __all__ = ["CheckResult", "Problem", "check"]
@@ -214,7 +214,7 @@ def _backward_as_function(subject: Subject, incoming: Gradients) -> Subject:
     def backward(*tensors: Tensor) -> list[Tensor]:
         outputs: Any = subject.function(*tensors[:count])
         inputs, given = [tensors[at] for at in subject.varied], tensors[count:]
-        pairs = [(y.to_dense(), g.to(y.device, y.dtype)) for y, g in zip(outputs, given, strict=True)]
+        pairs = [(y.to_dense(), like(g, y)) for y, g in zip(outputs, given, strict=True)]
         ys, gs = zip(*pairs, strict=True)
         return [_attached(g) for g in torch.autograd.grad(ys, inputs, gs, create_graph=True, materialize_grads=True)]
 

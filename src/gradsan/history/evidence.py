@@ -72,6 +72,11 @@ class ChangedSave:
 
 
 @dataclass(frozen=True, eq=False)
+class SavesCompared:
+    """Follows the `ChangedSave` records of one pass."""
+
+
+@dataclass(frozen=True, eq=False)
 class StaleCopy:
     """A pass reaches leaves through a graph that was built before they were updated."""
 
@@ -92,7 +97,8 @@ class BadValues:
 
     # As in "0", "NaN" or "a negative number".
     value: str
-    count: int
+    # None if the tensor was too large to count them.
+    count: int | None
     total: int
 
 

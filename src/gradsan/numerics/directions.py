@@ -18,7 +18,7 @@ def direction_for(tensor: Tensor, generator: torch.Generator) -> Tensor:
     x = widened(tensor).nan_to_num(0, 0, 0)
     noise = noise_like(x, generator)
     if not x.any():
-        return _symmetric_like(x, noise * 1e-2 * tensor.isfinite())
+        return _symmetric_like(x, noise * 1e-2 * widened(tensor).isfinite())
     return _symmetric_like(x, _tangent(x, noise, noise * x.abs()))
 
 

@@ -6,7 +6,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from gradsan.numerics.subject import CannotRun, Gradients, Subject, is_continuous, is_near, size
+from gradsan.numerics.subject import CannotRun, Gradients, Subject, is_continuous, is_near, size, widened
 
 _HALVINGS = 28
 
@@ -40,7 +40,7 @@ def passes_through(subject: Subject, moves: Mapping[int, Tensor]) -> bool:
         for point, output in zip(points, (before, after), strict=True):
             for x in point.inputs:
                 if is_continuous(x) and x.numel() in (1, output.numel()):
-                    source = x.to(output.device).reshape(output.shape if x.numel() > 1 else ())
+                    source = widened(x).to(output.device).reshape(output.shape if x.numel() > 1 else ())
                     # Forward may round to float32 on the way.
                     copied |= (output - source).abs() <= 1e-7 * source.abs()
         if not (copied | (before == after)).all():

@@ -27,6 +27,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
+def like(wide: Tensor, tensor: Tensor) -> Tensor:
+    """Undoes `widened`. It narrows first, since the device may lack the wide dtype."""
+    return wide.to(tensor.dtype).to(tensor.device)
+
+
 def products(left: Tensor, right: Tensor) -> Tensor:
     """The terms of the real inner product, which is the one that PyTorch's complex gradients follow."""
     return (widened(left).conj() * widened(right)).real
@@ -44,9 +49,10 @@ def weighted_size(incoming: Gradients, outputs: Gradients) -> float:
 
 def is_near(left: Tensor, right: Tensor, tolerance: float) -> bool:
     """Whether they are non-finite in the same places, and close elsewhere."""
+    left, right = widened(left), widened(right)
     if left.shape != right.shape or not torch.equal(left.isfinite(), right.isfinite()):
         return False
-    left, right = (widened(each).nan_to_num(0, 0, 0) for each in (left, right))
+    left, right = left.nan_to_num(0, 0, 0), right.nan_to_num(0, 0, 0)
     return size([left - right]) <= tolerance * size([right])
 
 
@@ -71,7 +77,7 @@ class Subject:
         return max(torch.finfo(dtype).eps for dtype in dtypes)
 
     def moved(self, moves: Mapping[int, Tensor], step: float) -> "Subject":
-        inputs = [(x + step * moves[at]).to(x.dtype) if at in moves else x for at, x in enumerate(self.inputs)]
+        inputs = [like(widened(x) + step * moves[at], x) if at in moves else x for at, x in enumerate(self.inputs)]
         return replace(self, inputs=inputs)
 
     def outputs(self) -> list[Tensor | None]:
@@ -82,7 +88,7 @@ class Subject:
         """The gradient of each varied input, and whether backward wrote to the incoming ones."""
         leaves, outputs = self._call()
         try:
-            pairs = [(y, g.to(y)) for y, g in zip(outputs, incoming, strict=True) if y is not None and g is not None]
+            pairs = [(y, like(g, y)) for y, g in zip(outputs, incoming, strict=True) if y is not None and g is not None]
             given = [gradient.clone() for _, gradient in pairs]
             found = torch.autograd.grad([output for output, _ in pairs], leaves, given, allow_unused=True)
         except Exception as error:

@@ -20,6 +20,7 @@ from gradsan.probe.hooks.mode_stack import ModeStack
 from gradsan.probe.hooks.optimizers import Optimizers
 from gradsan.probe.hooks.profiler import Profiler
 from gradsan.probe.hooks.saved_tensor_hooks import SavedTensorHooks
+from gradsan.probe.hooks.waits import Waits
 from gradsan.probe.listener import Listener
 from gradsan.probe.python.patches import Patches
 from gradsan.probe.record.writes import Writes
@@ -68,6 +69,7 @@ class Probe:
         ]
         for hook in hooks + [SavedTensorHooks] * SavedTensorHooks.is_needed:
             self.guard.install(hook.subject, self.part(hook).install)
+        self.sensors.add(self.part(Waits))
         # A hook stops the probe by undoing the patches.
         self.patches.on_undo(self._leave)
         self.tier.is_close = True

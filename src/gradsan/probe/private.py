@@ -4,12 +4,13 @@ Each is looked up once, at import. One that is missing gets a stand-in, and `mis
 """
 
 import inspect
+import math
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter, methodcaller
 from threading import get_ident
 from types import CodeType, SimpleNamespace
@@ -83,6 +84,7 @@ pop_mode: Callable[[], Any] = _find("_C._pop_torch_function_stack")
 mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at")
 ACCUMULATOR: Any = _find("_C._functions.AccumulateGrad")
 _without_autocast: Callable[[], Any] = _find("_C._DisableAutocast", VALUES, nullcontext)
+largest_magnitudes: Callable[[list[Any]], Any] = partial(_find("_foreach_norm", VALUES, list), ord=math.inf)
 _storage_id: Callable[[Any], int] = getattr(torch._C, "_storage_id", _storage_id_by_object)
 is_any_autocast_on: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _nn_operators: Any = _find("_C._nn", LIGHT_WRITES, SimpleNamespace())
@@ -327,9 +329,10 @@ def may_read_values() -> bool:
     """False during tracing, CUDA graph capture and `torch.func` transforms, which reading a value would break."""
     if VALUES in missing:
         return False
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        return False
     autograd = sys.modules.get("torch._dynamo.compiled_autograd")
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
-    return not (is_capturing or is_tracing() or in_transform() or getattr(autograd, "compiled_autograd_enabled", False))
+    return not (is_tracing() or in_transform() or getattr(autograd, "compiled_autograd_enabled", False))
 
 
 def has_gradient_hooks(leaf: Any) -> bool:

@@ -1,9 +1,9 @@
 """How a silent rule comes to a finding: suspect, wait for evidence, report, and withdraw if later steps disprove it."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from gradsan.common import debug
 from gradsan.findings.model import Finding
@@ -94,12 +94,46 @@ class Tally(Suspects[Repeated[T]]):
             self.withdraw(self.pop(key))
 
 
-class Checksums(dict[Leaf, int | None]):
+@runtime_checkable
+class _Patient(Protocol):
+    """A `Live` that can leave checksums on the device. Most suspects are cleared without a look at them."""
+
+    def checksums_for_later(self, leaves: Sequence[Leaf]) -> Callable[[], list[int | None]]: ...
+
+
+class Checksums(Mapping[Leaf, int | None]):
     """Shows whether something that gradsan cannot see, such as compiled code, updates a suspect's leaves after all."""
 
+    def __init__(self, known: Mapping[Leaf, int | None] | None = None) -> None:
+        self._known = dict(known or {})
+        self._unread: list[tuple[Sequence[Leaf], Callable[[], list[int | None]]]] = []
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def __iter__(self) -> Iterator[Leaf]:
+        return iter(self._known)
+
+    def __getitem__(self, leaf: Leaf) -> int | None:
+        while self._unread:
+            leaves, read = self._unread.pop(0)
+            self._known.update(zip(leaves, read(), strict=True))
+        return self._known[leaf]
+
     def add(self, leaves: Sequence[Leaf], live: Live) -> None:
-        if leaves := leaves[: _MOST_CHECKSUMS - len(self)]:
-            self.update(zip(leaves, live.checksums(leaves), strict=True))
+        if not (leaves := leaves[: _MOST_CHECKSUMS - len(self)]):
+            return
+        if isinstance(live, _Patient):
+            self._known |= dict.fromkeys(leaves)
+            self._unread = [each for each in self._unread if each[0] != leaves]
+            self._unread.append((leaves, live.checksums_for_later(leaves)))
+        else:
+            self._known.update(zip(leaves, live.checksums(leaves), strict=True))
+
+    def changes(self, live: Live) -> dict[Leaf, bool | None]:
+        """Whether each leaf has other values now. None where that cannot be read."""
+        sums = zip(self.items(), live.checksums(list(self)), strict=True)
+        return {leaf: None if old is None or new is None else old != new for (leaf, old), new in sums}
 
     def may_have_changed(self, live: Live) -> bool:
-        return None in self.values() or list(self.values()) != live.checksums(list(self))
+        return any(has_changed is not False for has_changed in self.changes(live).values())

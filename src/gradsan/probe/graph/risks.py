@@ -1,12 +1,13 @@
 """Says where in a graph a NaN could arise, and at which few gradients it would show."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from gradsan.history.values import Leaf
 from gradsan.probe.graph.nodes import is_singular, name_of, stays_finite
+from gradsan.probe.graph.outlines import Layout
 from gradsan.probe.graph.walk import Walk
 from gradsan.probe.state.tensors import Tensors
 from gradsan.torchfacts.nodes import STAYS_FINITE, bare_name
@@ -26,15 +27,19 @@ class Risks:
     # How many nodes to walk to find the singular ones near the loss.
     reach: int
     has_risky_nodes: bool
+    layout: Layout
 
     @classmethod
-    def of(cls, walk: Walk, tensors: Tensors) -> "Risks":
+    def of(cls, walk: Walk, tensors: Tensors, is_on_host: Callable[[Any], bool]) -> "Risks":
+        # Reading a value on another device would make the program wait for it.
+        may_read = all(is_on_host(node.variable) for node in walk.accumulators)
         near = [at for at, node in enumerate(islice(walk.nodes, _FARTHEST_HOOK)) if is_singular(node)]
         sentinels = {
             tensors.leaf_of(leaf): leaf.dim() == 1 and len(leaf) <= _SHORT_VECTOR and not leaf.is_complex()
-            for leaf in islice(_sentinels(walk), _MOST_SENTINELS)
+            for leaf in islice(_sentinels(walk), _MOST_SENTINELS * may_read)
         }
-        return cls(walk.kinds, sentinels, near[-1] + 1 if near and sentinels else 0, bool(risky_nodes(walk)))
+        reach = near[-1] + 1 if near and sentinels else 0
+        return cls(walk.kinds, sentinels, reach, bool(risky_nodes(walk)), Layout.of(walk))
 
 
 def _sentinels(walk: Walk) -> Iterator[Any]:
@@ -43,8 +48,7 @@ def _sentinels(walk: Walk) -> Iterator[Any]:
     for node in [node for node in reversed(walk.nodes) if not stays_finite(node)] or islice(walk.nodes, 1):
         if node not in covered:
             smallest = min(walk.variables_below([node]), key=lambda leaf: leaf.numel(), default=None)
-            # Reading a value on another device would make the program wait for it.
-            if smallest is None or not smallest.is_cpu:
+            if smallest is None:
                 return
             yield smallest
             covered |= walk.leading_to([accumulators[id(smallest)]])

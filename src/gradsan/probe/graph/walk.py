@@ -73,6 +73,14 @@ class Walk:
 
 
 @dataclass(slots=True)
+class Loss:
+    """What is known of the roots of a close pass."""
+
+    # None until it has been read, which for all but a step's first pass on a device is after the pass.
+    is_finite: bool | None = None
+
+
+@dataclass(slots=True)
 class Pass:
     """A backward pass while it runs. In a light step it has an empty walk, which a sensor may replace."""
 
@@ -81,6 +89,7 @@ class Pass:
     walk: Walk
     # What to do if it ends without an error.
     endings: list[Callable[[], None]] = field(default_factory=list)
+    loss: Loss = field(default_factory=Loss)
 
 
 def children_of(node: Any) -> list[Any]:

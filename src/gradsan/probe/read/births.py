@@ -10,7 +10,9 @@ from gradsan.history.evidence import Birth
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors, breadth_first
 from gradsan.history.values import Value
-from gradsan.probe.read.summaries import fetch, total_of
+from gradsan.probe import private
+from gradsan.probe.read.host import fetch
+from gradsan.probe.read.summaries import total_of
 from gradsan.torchfacts.operators import COMPARISONS, MAKING_NONFINITE, SCALING, name_set
 
 _MOST_TOTALS, _MOST_CALLS = 512, 2000
@@ -52,7 +54,7 @@ class Births:
         alive = {value: total_of(value()) for value in values if not value.tracked and self.history.is_current(value)}
         totals = {value: total for value, total in alive.items() if total is not None}
         totals |= {value: total for value, total in self._totals.copy() if with_kept and value in values}
-        return dict(zip(totals, fetch(list(totals.values())), strict=True))
+        return dict(zip(totals, fetch(list(totals.values())), strict=True)) if private.may_read_values() else {}
 
 
 def _sources(inputs: tuple[Value, ...], totals: dict[Value, float]) -> list[Value]:

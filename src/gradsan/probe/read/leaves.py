@@ -1,12 +1,13 @@
 """Answers the rules' questions about what leaves hold now."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradsan.history.values import Leaf
 from gradsan.probe import private
-from gradsan.probe.read.summaries import summarize
+from gradsan.probe.read.host import fetch
+from gradsan.probe.read.summaries import measure, summarize
 from gradsan.probe.state.tensors import values_of
 from gradsan.probe.state.threads import Threads
 
@@ -27,7 +28,12 @@ class LiveLeaves:
 
     def checksums(self, leaves: Sequence[Leaf]) -> list[int | None]:
         """Numbers that change when the leaves' values do. None where those cannot be read."""
-        return [each.checksum if each else None for each in summarize(map(values_of, leaves), "checksum")]
+        return self.checksums_for_later(leaves)()
+
+    def checksums_for_later(self, leaves: Sequence[Leaf]) -> Callable[[], list[int | None]]:
+        """Takes them now, and leaves them on the device until the result is called."""
+        scalars = measure(map(values_of, leaves), "checksum")
+        return lambda: fetch(scalars) if private.may_read_values() else [None] * len(scalars)
 
     def is_trainable(self, leaf: Leaf) -> bool:
         with private.without_overrides():

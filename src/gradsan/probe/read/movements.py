@@ -1,14 +1,14 @@
 """Measures how samples of weights have moved. All of it expects to run under `private.unobserved`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradsan.probe.read.host import fetch
 from gradsan.probe.read.samples import can_sample, some_values, values_at
-from gradsan.probe.read.summaries import fetch
 
 _ROWS, _COLUMNS = 64, 16
 _FINGERPRINTED = 16
@@ -32,15 +32,13 @@ def _is_like(state: Any, gradient: Tensor) -> bool:
     return is_measurable(state) and state.shape == gradient.shape and state.device == gradient.device
 
 
-def lost_parts(rows: Sequence[tuple[Tensor, Tensor, Tensor, Tensor]]) -> list[tuple[float, float, float]]:
-    """For values before and after a step, its intended sizes and the gradient: lost size, whole size, top gradient."""
-    scalars = [
-        scalar
-        for before, after, sizes, gradient in rows
-        for scalar in ((sizes * (before == after)).sum(), sizes.sum(), some_values(gradient).abs().max().float())
-    ]
-    numbers = fetch(scalars) if scalars else []
-    return list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
+def lost_part(before: Tensor, after: Tensor, sizes: Tensor) -> list[Tensor]:
+    """From samples before and after a step, and its intended sizes: the size that was lost, and the whole."""
+    return [(sizes * (before == after)).sum(), sizes.sum()]
+
+
+def top_of(gradient: Tensor) -> Tensor:
+    return some_values(gradient).abs().max()
 
 
 def wide_gaps(average: Tensor, weights: Tensor) -> Tensor:
@@ -53,7 +51,7 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[float]:
     """Numbers that tell trained tensors of one shape apart, on any device."""
     scalars = []
     for tensor in tensors:
-        first = values_at(tensor, torch.arange(min(tensor.numel(), _FINGERPRINTED), device="cpu")).float()
+        first = values_at(tensor, torch.arange(min(tensor.numel(), _FINGERPRINTED), device=tensor.device)).float()
         scalars.append(first.view(torch.int32).sum())
     return fetch(scalars) if scalars else []
 
@@ -64,9 +62,12 @@ class Mask:
     def __init__(self, gradient: Tensor) -> None:
         # In an embedding, few rows have a gradient at all.
         width = math.prod(gradient.shape[1:])
-        rows = (gradient.any(tuple(range(1, gradient.dim()))) if gradient.dim() > 1 else gradient.reshape(-1)).nonzero()
-        rows = rows.flatten().cpu()[:: max(1, len(rows) * min(width, _COLUMNS) // (_ROWS * _COLUMNS))]
-        columns = torch.arange(0, width, max(1, width // _COLUMNS), device="cpu")
+        is_fed = gradient.any(tuple(range(1, gradient.dim()))) if gradient.dim() > 1 else gradient.reshape(-1) != 0
+        # Evenly spaced among those, with repeats if they are few. Asking how many they are would wait for the device.
+        ranks, count = is_fed.cumsum(0), min(len(is_fed), _ROWS * _COLUMNS // min(width, _COLUMNS))
+        wanted = torch.arange(count, device=gradient.device) * ranks[-1] // count + 1
+        rows = torch.searchsorted(ranks, wanted).clamp(max=len(is_fed) - 1)
+        columns = torch.arange(0, width, max(1, width // _COLUMNS), device=gradient.device)
         self._positions = (rows[:, None] * width + columns).flatten()
         self._given = self._masked = self._passed = torch.zeros_like(self.sample(gradient), dtype=torch.bool)
 
@@ -78,17 +79,14 @@ class Mask:
         values = self.sample(gradient)
         self._given = self._given | ((values != 0) & values.isfinite())
 
-    def applied(self, gradient: Tensor) -> tuple[bool, bool]:
+    def applied(self, gradient: Tensor) -> list[Tensor]:
         """Note the gradient that a step uses. Returns whether any element is masked, and whether the mask varies."""
         is_zero = self.sample(gradient) == 0
         self._masked, self._passed = self._masked | (self._given & is_zero), self._passed | ~is_zero
         self._given = torch.zeros_like(self._given)
-        has_masked, varies = fetch([self._masked.any(), (self._masked & self._passed).any()])
-        return has_masked, varies
+        return [self._masked.any(), (self._masked & self._passed).any()]
 
-    def distances(self, *pairs: tuple[Tensor, Tensor]) -> list[float]:
+    def distances(self, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
         """How far the masked elements are apart in each pair of samples, relative to their size."""
         masked = ([values.float() * self._masked for values in pair] for pair in pairs)
-        return fetch(
-            [(new - old).norm() / torch.maximum(old.norm(), new.norm()).clamp(min=1e-30) for old, new in masked]
-        )
+        return [(new - old).norm() / torch.maximum(old.norm(), new.norm()).clamp(min=1e-30) for old, new in masked]

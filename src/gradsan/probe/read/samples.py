@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsan.probe.read.summaries import fetch
+from gradsan.probe.read.host import fetch
 from gradsan.probe.state.tensors import is_readable
 
 _WHOLE = 8192
@@ -73,22 +73,27 @@ def _flat(tensor: Any) -> Tensor:
     return flat
 
 
-def _sampled_positions(count: int) -> Tensor:
+def _sampled_positions(count: int, device: torch.device) -> Tensor:
+    """They are made on the device, since copying them there would wait for it."""
     if count <= _WHOLE:
-        return torch.arange(count, device="cpu")
+        return torch.arange(count, device=device)
     # A large prime stride spreads them over rows and columns alike.
-    return torch.arange(_SAMPLED, device="cpu") * 2_147_483_647 % count
+    return torch.arange(_SAMPLED, device=device) * 2_147_483_647 % count
 
 
 def values_at(tensor: Any, positions: Tensor) -> Tensor:
-    return _flat(tensor)[Region.of(tensor).offsets(positions).to(tensor.device)]
+    positions = positions.to(tensor.device)
+    if tensor.is_contiguous():
+        values: Tensor = tensor.detach().view(-1)[positions]
+        return values
+    return _flat(tensor)[Region.of(tensor).offsets(positions)]
 
 
 def some_values(tensor: Any) -> Tensor:
     if tensor.numel() <= _WHOLE:
         copy: Tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
         return copy.view(-1)
-    return values_at(tensor, _sampled_positions(tensor.numel()))
+    return values_at(tensor, _sampled_positions(tensor.numel(), tensor.device))
 
 
 def can_sample(tensor: Any) -> bool:
@@ -102,9 +107,9 @@ def _total(tensor: Tensor) -> Tensor:
     return tensor.detach().sum(dtype=torch.float32 if tensor.is_floating_point() else None)
 
 
-def relative_distances(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[float]:
+def relative_distances(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
     finite = ([values.float().nan_to_num(0, 0, 0) for values in pair] for pair in pairs)
-    return fetch([(old - new).norm() / old.norm().clamp(min=1e-6) for old, new in finite])
+    return [(old - new).norm() / old.norm().clamp(min=1e-6) for old, new in finite]
 
 
 class Sample:
@@ -120,27 +125,34 @@ class Sample:
     def equals(self, other: "Sample") -> bool:
         return all(fetch([(self.values == other.values).all()]))
 
-    def differs(self, tensor: Any, region: Region, masked: list[Region]) -> bool:
-        """Whether `tensor`, which covered `region` of the sampled storage, holds other values now.
+    def differs(self, tensor: Any, region: Region, masked: list[Region]) -> Tensor | None:
+        """Whether `tensor`, which covered `region` of the sampled storage, holds other values now. Left on the device.
 
         The `masked` regions are left out.
         """
         if region.dtype != self.region.dtype or tensor.dtype != region.dtype or tuple(tensor.shape) != region.shape:
-            return False
-        offsets = self.region.offsets(_sampled_positions(self.region.count))
-        positions, inside = region.positions(offsets)
-        for other in masked:
-            inside &= ~other.positions(offsets)[1] & (other.dtype == region.dtype)
-        old, new = self.values[inside], values_at(tensor, positions[inside]).to(self.values.device)
+            return None
+        inside = None
+        if region == self.region and not masked:
+            new = some_values(tensor)
+        else:
+            offsets = self.region.offsets(_sampled_positions(self.region.count, self.values.device))
+            positions, inside = region.positions(offsets)
+            for other in masked:
+                inside &= ~other.positions(offsets)[1] & (other.dtype == region.dtype)
+            new = values_at(tensor, positions)
+        old, new = self.values, new.to(self.values.device)
         are_same = (old == new) | ((old != old) & (new != new))
+        # Picking those inside would wait for the device, to learn how many they are.
+        are_same = are_same if inside is None else are_same | ~inside
         slack: Tensor | float = 0.0
         if old.is_floating_point() or old.is_complex():
             noise = _ROUNDING * self.values.abs().nan_to_num(0, 0, 0).max().float()
             are_same |= (old - new).abs() <= noise
             # Summing has a rounding error of its own.
             slack = 0.0 if self.total is None else noise * 8 * math.sqrt(self.region.count) + 1e-4 * self.total.abs()
-        signs = [~are_same.all()]
+        differs = ~are_same.all()
         if self.total is not None and not masked and region == Region.of(tensor) and self.region.is_within(region):
             now = _total(tensor.detach().as_strided(self.region.shape, self.region.strides, self.region.start))
-            signs.append((now.to(self.total.device) - self.total).abs() > slack)
-        return any(fetch(signs))
+            differs |= (now.to(self.total.device) - self.total).abs() > slack
+        return differs

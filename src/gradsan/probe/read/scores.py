@@ -6,23 +6,30 @@ import torch
 from torch import Tensor
 
 from gradsan.probe import private
+from gradsan.probe.read.host import fetch
 from gradsan.probe.read.movements import is_measurable
-from gradsan.probe.read.summaries import fetch
 
+# The levels of `badness`.
+INF, NAN = 1, 2
 _MOST_ROWS = 8
 # Half precision rounds each of many probabilities.
 _TOLERANCE = 0.05
 
 
-def adds_up_to_one(scores: Any, dim: int, *, are_logs: bool) -> bool | None:
-    """Whether the first rows are probabilities along a dimension, or their logarithms. None if that cannot be read."""
+def misses_one_by(scores: Any, dim: int, *, are_logs: bool) -> Tensor | None:
+    """How far the first rows are from being probabilities along a dimension, or their logarithms."""
     if not (private.may_read_values() and is_measurable(scores) and scores.dim()):
         return None
     with private.unobserved():
         rows = scores.detach().movedim(dim, -1)
         rows = rows[(slice(_MOST_ROWS),) * (rows.dim() - 1)].float()
-        [error] = fetch([((rows.exp() if are_logs else rows).sum(-1) - 1).abs().max()])
-    return None if error != error else bool(error < _TOLERANCE)
+        miss: Tensor = ((rows.exp() if are_logs else rows).sum(-1) - 1).abs().max()
+        return miss
+
+
+def adds_up_to_one(miss: float | None) -> bool | None:
+    """From what `misses_one_by` gave. None if that could not be read."""
+    return None if miss is None or miss != miss else miss < _TOLERANCE
 
 
 def counted_targets(targets: Any, ignored: int) -> Tensor:
@@ -44,7 +51,4 @@ def badness(tensor: Any) -> Tensor | None:
 
 def badness_of(tensors: list[Any]) -> list[int]:
     """The same for several, as numbers. 0 for one that cannot be read."""
-    scalars = [badness(tensor) for tensor in tensors]
-    known = [scalar for scalar in scalars if scalar is not None]
-    numbers = iter(fetch(known) if known else ())
-    return [0 if scalar is None else next(numbers) for scalar in scalars]
+    return [level or 0 for level in fetch([badness(tensor) for tensor in tensors])]

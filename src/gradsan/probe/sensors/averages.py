@@ -11,7 +11,8 @@ from gradsan.history.update_evidence import AverageUpdated
 from gradsan.history.values import Leaf, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.listener import Outlet
-from gradsan.probe.read.movements import is_measurable, lost_parts, wide_gaps
+from gradsan.probe.read.movements import is_measurable, lost_part, wide_gaps
+from gradsan.probe.read.readings import Readings
 from gradsan.probe.read.samples import some_values
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import values_of
@@ -40,6 +41,7 @@ def _blended_leaf(write: Write, sources: tuple[Value, ...]) -> Leaf | None:
 class Averages(Sensor):
     history: History
     outlet: Outlet
+    readings: Readings
     threads: Threads
     # By storage: samples from before the first write of this step.
     _before: dict[int, Any] = field(default_factory=dict)
@@ -62,16 +64,19 @@ class Averages(Sensor):
         leaf = _blended_leaf(write, sources)
         if leaf is None or (average := write.aliases[0]()) is None or (weights := values_of(leaf)) is None:
             return
-        if not is_measurable(weights) or weights.shape != average.shape:
+        if not is_measurable(weights) or weights.shape != average.shape or not private.may_read_values():
             return
         self._before[write.storage] = None
         with private.unobserved():
-            gaps = wide_gaps(old, some_values(weights))
-            [(lost, whole, _)] = lost_parts([(old, some_values(average), gaps, gaps)])
+            sizes = lost_part(old, some_values(average), wide_gaps(old, some_values(weights)))
+        self.readings.ask(sizes, self._add_up, write.stack, leaf, dtype_words(old.dtype))
+
+    def _add_up(self, stack: Stack, leaf: Leaf, dtype: str, sizes: list[float]) -> None:
+        lost, whole = sizes
         if 0 < whole < float("inf"):
-            earlier = self._totals.get(write.stack, (0.0, 0.0))
-            lost, whole = self._totals[write.stack] = earlier[0] + lost, earlier[1] + whole
-            self.outlet.emit(AverageUpdated(write.stack, leaf, dtype_words(old.dtype), lost / whole))
+            earlier = self._totals.get(stack, (0.0, 0.0))
+            lost, whole = self._totals[stack] = earlier[0] + lost, earlier[1] + whole
+            self.outlet.emit(AverageUpdated(stack, leaf, dtype, lost / whole))
 
     def step_ended(self) -> None:
         self._before = {}

@@ -8,13 +8,14 @@ from typing import Any
 from gradsan.history.evidence import FailedCheckpoint, Recomputed
 from gradsan.history.failures import Failure, Function
 from gradsan.history.log import History
-from gradsan.history.values import Stack, Value
+from gradsan.history.values import Backward, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
 from gradsan.probe.python.patches import Patches
 from gradsan.probe.python.tracebacks import traceback_of
+from gradsan.probe.read.readings import Readings
 from gradsan.probe.read.samples import can_sample, relative_distances, some_values
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.quota import Quota
@@ -36,7 +37,7 @@ _Kept = tuple[str, Any] | None
 
 def _keep(tensor: Any) -> _Kept:
     with private.unobserved():
-        if tensor is None or not can_sample(tensor) or not tensor.is_floating_point():
+        if tensor is None or not (can_sample(tensor) and tensor.is_floating_point() and private.may_read_values()):
             return None
         values = some_values(tensor)
         return describe(tensor), values[:: max(len(values) // _SAMPLED, 1) | 1].clone()
@@ -49,6 +50,7 @@ class Checkpoints(Sensor):
     history: History
     outlet: Outlet
     patches: Patches
+    readings: Readings
     stacks: Stacks
     threads: Threads
     tier: Tier
@@ -104,9 +106,16 @@ class Checkpoints(Sensor):
         pairs = [(old, new) for old, tensor in runs if old and (new := _keep(tensor)) and old[0] == new[0]]
         with private.unobserved():
             distances = relative_distances((old[1], new[1]) for old, new in pairs)
-        for (old, _), distance in zip(pairs, distances, strict=True):
+        if pairs:
+            descriptions, when = [old[0] for old, _ in pairs], (self.threads.running_pass, self.history.step)
+            self.readings.ask(distances, self._answer, stack, descriptions, *when)
+
+    def _answer(
+        self, stack: Stack, descriptions: list[str], backward: Backward | None, step: int, distances: list[float]
+    ) -> None:
+        for description, distance in zip(descriptions, distances, strict=True):
             if distance > _TOLERANCE:
-                self.outlet.emit(Recomputed(stack, self.threads.running_pass, old[0], distance, self.history.step))
+                self.outlet.emit(Recomputed(stack, backward, description, distance, step))
                 return
 
     def failing(self, error: BaseException, failure: Failure) -> None:

@@ -14,8 +14,9 @@ from gradsan.history.values import Backward, Mark, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.listener import Outlet
-from gradsan.probe.read.scores import adds_up_to_one, counted_targets
-from gradsan.probe.read.summaries import fetch, total_of
+from gradsan.probe.read.readings import Readings
+from gradsan.probe.read.scores import adds_up_to_one, counted_targets, misses_one_by
+from gradsan.probe.read.summaries import total_of
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import PLAIN, Tensors
 from gradsan.torchfacts.operators import CLAMPING, COMPARISONS, CONVERSIONS, CRITERIA, name_set
@@ -60,6 +61,7 @@ def _sample_counts(shape: Sequence[int]) -> set[int]:
 class Criteria(Sensor):
     watches = _PAIRING | _TAKING_SCORES | CRITERIA | {"softmax"}
     outlet: Outlet
+    readings: Readings
     tensors: Tensors
     _suspects: set[Stack] = field(default_factory=set)
     _means: list[_Mean] = field(default_factory=list)
@@ -106,20 +108,33 @@ class Criteria(Sensor):
         dim = args[1] if name == "log_softmax" and len(args) > 1 else kwargs.get("dim")
         dim = dim if isinstance(dim, int) else -1 if name == "kl_div" else min(1, scores.dim() - 1)
         kind: Literal["probabilities", "scores", "other dimension"] | None = None
+        # Whether to check that the rows' exponentials do not add up to 1, or that the rows do. None needs no check.
+        are_logs: bool | None = None
         if name not in {"cross_entropy", "log_softmax", *_TAKING_LOGS}:
             kind = "probabilities" if made_by == "sigmoid" else None
         elif made_by == "softmax":
-            is_certain = name in _TAKING_LOGS or adds_up_to_one(scores, dim, are_logs=False)
-            kind = "probabilities" if is_certain else None
+            kind, are_logs = "probabilities", None if name in _TAKING_LOGS else False
         elif name in _TAKING_LOGS and made_by == "log_softmax":
             # A symmetric contrastive loss reads the diagonal of a square, normalised either way.
             is_plain = name == "nll_loss" and maker is value.inputs[0] and len(set(scores.shape)) > 1
-            kind = "other dimension" if is_plain and adds_up_to_one(scores, dim, are_logs=True) is False else None
-        elif name in _TAKING_LOGS and adds_up_to_one(scores, dim, are_logs=True) is False:
-            kind = "scores"
-        if kind is not None:
-            self._suspects.add(maker.stack[:1])
-            self.outlet.emit(WrongScores(value, maker, kind, scores.shape[dim] if scores.dim() else 1))
+            kind, are_logs = "other dimension" if is_plain else None, True
+        elif name in _TAKING_LOGS:
+            kind, are_logs = "scores", True
+        if kind is None:
+            return
+        found = WrongScores(value, maker, kind, scores.shape[dim] if scores.dim() else 1)
+        if are_logs is None:
+            self._suspect(found, maker)
+        else:
+            self.readings.ask([misses_one_by(scores, dim, are_logs=are_logs)], self._judge_sums, found, maker, are_logs)
+
+    def _judge_sums(self, found: WrongScores, maker: Value, are_logs: bool, misses: list[Any]) -> None:
+        if adds_up_to_one(misses[0]) is (not are_logs):
+            self._suspect(found, maker)
+
+    def _suspect(self, found: WrongScores, maker: Value) -> None:
+        self._suspects.add(maker.stack[:1])
+        self.outlet.emit(found)
 
     def computed(self, value: Value) -> None:
         name = value.op.name
@@ -151,11 +166,14 @@ class Criteria(Sensor):
         means, self._means = [mean for mean in self._means if mean.backward in passes], []
         if len(means) < 2 or len({mean.criterion.stack for mean in means}) > 1:
             return
-        numbers = fetch([scalar for mean in means for scalar in mean.scalars])
+        scalars = [scalar for mean in means for scalar in mean.scalars]
+        self.readings.ask(scalars, self._judge_means, means[0].criterion, update)
+
+    def _judge_means(self, criterion: Value, update: Update, numbers: list[Any]) -> None:
         counts = numbers[::3]
         weights = [loss / mean if mean else math.nan for mean, loss in zip(numbers[1::3], numbers[2::3], strict=True)]
         if max(counts) >= _UNEVEN * min(counts) and all(math.isclose(w, weights[0], rel_tol=0.02) for w in weights):
-            self.outlet.emit(UnevenMeans(means[0].criterion, counts, update))
+            self.outlet.emit(UnevenMeans(criterion, counts, update))
 
     def step_ended(self) -> None:
         self._scored = {}

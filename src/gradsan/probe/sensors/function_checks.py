@@ -132,7 +132,7 @@ class FunctionChecks(Sensor):
         code = self.functions.describe(kind).forwards[0]
         if code in self._settled or not torch.is_grad_enabled():
             return None
-        if private.in_transform() or private.is_tracing() or torch.compiler.is_compiling():
+        if not private.may_read_values() or torch.compiler.is_compiling():
             return None
         if not any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values())):
             return None
@@ -193,14 +193,19 @@ class FunctionChecks(Sensor):
 
     def _before_backward(self, ctx: Any, grads: Any) -> None:
         application = ctx.metadata.pop(_KEY, None)
-        if application is None or not all(grad is None or _is_plain(grad) for grad in grads):
+        if application is None or not (private.may_read_values() and all(g is None or _is_plain(g) for g in grads)):
             return
         with private.unobserved():
             application.incoming = [None if grad is None else grad.detach().clone() for grad in grads]
         self._pending.append(application)
 
     def pass_ended(self, backward: Backward, roots: Any) -> None:
-        if self._pending and backward.outer is None and self._turn.acquire(blocking=False):
+        if (
+            self._pending
+            and backward.outer is None
+            and private.may_read_values()
+            and self._turn.acquire(blocking=False)
+        ):
             try:
                 with self.threads.checking():
                     self._run_pending()
@@ -211,7 +216,7 @@ class FunctionChecks(Sensor):
         pending, self._pending = self._pending, []
         for application in pending:
             code = self.functions.describe(application.kind).forwards[0]
-            if code in self._settled or private.in_transform():
+            if code in self._settled:
                 continue
             try:
                 record = self._check(application)

@@ -13,6 +13,7 @@ from gradsan.probe.graph.walk import Pass, children_of
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
 from gradsan.probe.read.movements import Mask, is_measurable
+from gradsan.probe.read.readings import Readings
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import Tensors, gradient_of, values_of
 from gradsan.probe.state.threads import Threads
@@ -36,6 +37,7 @@ class _Followed:
     before: Any = None
     after: Any = None
     update: Update | None = None
+    is_over: bool = False
 
 
 @dataclass(eq=False)
@@ -45,6 +47,7 @@ class Masks(Sensor):
     guard: Guard
     history: History
     outlet: Outlet
+    readings: Readings
     tensors: Tensors
     threads: Threads
     _followed: dict[Leaf, _Followed] = field(default_factory=dict)
@@ -110,11 +113,17 @@ class Masks(Sensor):
                 continue
             self._followed[leaf], followed.steps = followed, followed.steps + 1
             with private.unobserved():
-                has_masked, varies = followed.mask.applied(gradient)
-                followed.before, followed.update = followed.mask.sample(weights), update if has_masked else None
-            if varies or followed.steps > (_STEPS if has_masked else _FRUITLESS):
-                del self._followed[leaf]
-                self._rests_until[leaf] = self.history.step + _REST
+                signs = followed.mask.applied(gradient)
+                followed.before, followed.update = followed.mask.sample(weights), update
+            self.readings.ask(signs, self._judge_mask, leaf, followed, update)
+
+    def _judge_mask(self, leaf: Leaf, followed: _Followed, update: Update, signs: list[bool]) -> None:
+        has_masked, varies = signs
+        if not has_masked and followed.update is update:
+            followed.update = followed.after = None
+        if varies or followed.steps > (_STEPS if has_masked else _FRUITLESS):
+            followed.is_over, self._rests_until[leaf] = True, update.step + _REST
+            self._followed.pop(leaf, None)
 
     def stepped(self, update: Update) -> None:
         for leaf, followed in self._followed.items():
@@ -130,11 +139,13 @@ class Masks(Sensor):
         followed.first = followed.before if followed.first is None else followed.first
         with private.unobserved():
             now = followed.mask.sample(weights)
-            moved, undone, distance = followed.mask.distances(
-                (followed.before, after), (after, now), (followed.first, now)
-            )
-        if moved and not undone:
-            self.outlet.emit(MaskedMoved(leaf, followed.masked_at, followed.update, distance))
+            distances = followed.mask.distances((followed.before, after), (after, now), (followed.first, now))
+        self.readings.ask(distances, self._judge_move, leaf, followed, followed.update)
+
+    def _judge_move(self, leaf: Leaf, followed: _Followed, update: Update, distances: list[float]) -> None:
+        moved, undone, distance = distances
+        if moved and not (undone or followed.is_over):
+            self.outlet.emit(MaskedMoved(leaf, followed.masked_at, update, distance))
 
     def window_ended(self) -> None:
         self._followed, self._edited = {}, {}

@@ -1,33 +1,42 @@
 """Traces a NaN or Inf from the node that made it to the leaves that it ruins."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-import torch
-
-from gradsan.history.evidence import BadValues, Birth, Culprit, NonFinite, NonFiniteWeights
+from gradsan.history.evidence import Birth, Culprit, NonFinite, NonFiniteWeights
 from gradsan.history.log import History
-from gradsan.history.tracing import breadth_first, makers_behind
+from gradsan.history.tracing import makers_behind
 from gradsan.history.update_evidence import NonFiniteGradient
 from gradsan.history.values import Backward, Leaf, Stack, Value
 from gradsan.probe import private
-from gradsan.probe.graph.nodes import is_singular, name_of, stays_finite
+from gradsan.probe.graph.nodes import is_singular, name_of
+from gradsan.probe.graph.outlines import Outline, Stub
 from gradsan.probe.graph.risks import Risks, risky_nodes
 from gradsan.probe.graph.templates import COUNTERPART, Templates
-from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_graph
+from gradsan.probe.graph.walk import Loss, Pass, node_of, walk_graph
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
+from gradsan.probe.read import host
 from gradsan.probe.read.births import Births
-from gradsan.probe.read.domains import has_nan, nan_inputs, singular_inputs, undefined_in_forward
-from gradsan.probe.read.summaries import are_gradients_finite, is_loss_finite, nonfinite_among, summarize
+from gradsan.probe.read.readings import Readings
+from gradsan.probe.read.scores import NAN, badness_of
+from gradsan.probe.read.summaries import (
+    are_gradients_finite,
+    flagged,
+    is_loss_finite,
+    nonfinite_among,
+    summarize,
+    totals_of,
+)
+from gradsan.probe.read.taints import LiveTrace, QueuedTrace, Taints
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import Tensors, gradient_of, values_of
 from gradsan.probe.state.threads import Threads
 from gradsan.probe.state.tier import Tier
-from gradsan.torchfacts.nodes import LIKELY_NONFINITE
+from gradsan.torchfacts.nodes import LIKELY_NONFINITE, VIEWS, bare_name
 from gradsan.torchfacts.operators import MAKING_NONFINITE
 
 # A hook on every node would double the time of a step, so later passes get them only where a NaN is likely.
@@ -44,59 +53,26 @@ def _count_nonfinite(leaves: Sequence[Leaf]) -> dict[Leaf, int]:
     return {leaf: summary.nonfinite if summary else 0 for leaf, summary in zip(leaves, summaries, strict=True)}
 
 
+def _version(leaves: Sequence[Leaf]) -> int:
+    tensor = leaves[0].tensor() if leaves else None
+    return -1 if tensor is None else private.version_of(tensor)
+
+
 @dataclass
-class _Trace:
-    """What the hooks of one pass saw."""
+class _Ended:
+    """A pass that is over. Its graph may be gone."""
 
-    guard: Guard
-    walk: Walk
-    # Set if `walk` covers only the newest nodes.
-    roots: Any = None
-    is_complete: bool = False
-    is_loss_finite: bool = True
-    hooked: set[Any] = field(default_factory=set)
-    # The children to which each node handed a NaN or Inf.
-    tainted: dict[Any, list[Any]] = field(default_factory=dict)
-    # With their bad inputs: the nodes that made one from finite gradients, and those whose forward made one.
-    firsts: dict[Any, BadValues | None] = field(default_factory=dict)
-    origins: dict[Any, BadValues | None] = field(default_factory=dict)
-    # Those whose forward was handed a NaN. Behind a finite loss that NaN is masked, and so is meant to be there.
-    handed: dict[Any, BadValues] = field(default_factory=dict)
-    has_nan: bool = False
+    backward: Backward
+    outline: Outline
+    loss: Loss
+    # As in `History.inferred`.
+    inferred: dict[int, Value]
+    # That of its first leaf, which shows an update that gradsan has not seen, such as a compiled one.
+    version: int
 
-    def hook(self, nodes: Iterable[Any]) -> None:
-        for node in nodes:
-            if node not in self.hooked:
-                self.hooked.add(node)
-                self.walk.after(node, self._after_node)
-
-    def _after_node(self, outgoing: Any, incoming: Any) -> None:
-        if bad := self.guard.run(nonfinite_among, outgoing):
-            self.guard.run(self._record, bad, outgoing, incoming)
-
-    def _record(self, bad: list[int], outgoing: Any, incoming: Any) -> None:
-        node = private.current_node()
-        if not self.is_complete:
-            self.is_complete = True
-            if self.roots is not None:
-                whole = walk_graph(map(node_of, self.roots))
-                self.walk.nodes, self.walk.accumulators = whole.nodes, whole.accumulators
-                self.walk.sequences, self.roots = whole.sequences, None
-            self.hook(self.walk.nodes)
-        edges = node.next_functions
-        self.tainted[node] = [edges[index][0] for index in bad if index < len(edges) and edges[index][0] is not None]
-        with private.unobserved():
-            is_undefined, values = undefined_in_forward(node)
-            if is_undefined:
-                self.origins[node] = values
-            if not self.is_loss_finite and (values := nan_inputs(node)):
-                self.handed[node] = values
-            if not nonfinite_among(incoming):
-                self.firsts[node] = singular_inputs(node, outgoing[bad[0]].detach())
-                self.has_nan |= has_nan(outgoing[bad[0]].detach())
-
-    def downstream(self, node: Any) -> list[Any]:
-        return breadth_first([node], lambda parent: self.tainted.get(parent, ()))
+    @property
+    def is_applied(self) -> bool:
+        return _version(self.backward.reached) != self.version
 
 
 @dataclass(eq=False)
@@ -106,6 +82,7 @@ class NonFiniteGradients(Sensor):
     guard: Guard
     history: History
     outlet: Outlet
+    readings: Readings
     templates: Templates
     tensors: Tensors
     threads: Threads
@@ -127,15 +104,37 @@ class NonFiniteGradients(Sensor):
             return
         self.history.ruined = ()
         self._passes += run.backward.outer is None
-        trace = _Trace(self.guard, run.walk)
         is_early = self._passes <= _FULLY_HOOKED_PASSES and self._weights < _FULLY_HOOKED_WEIGHTS
         if is_early:
             self._weights += sum(node.variable.numel() for node in run.walk.accumulators)
-        trace.is_loss_finite = not nonfinite_among(root for root in run.roots if isinstance(root, torch.Tensor))
-        trace.is_complete = is_early or not trace.is_loss_finite
-        if trace.is_complete or risks is None or risks.has_risky_nodes:
-            trace.hook(run.walk.nodes if trace.is_complete else risky_nodes(run.walk))
-        run.endings.append(lambda: self._conclude(run.backward, trace, risks))
+        if run.loss.is_finite is False:
+            live = LiveTrace(self.guard, run.walk, is_complete=True)
+            live.hook(run.walk.nodes)
+            run.endings.append(lambda: self._conclude_now(run.backward, live, run.loss))
+            return
+        trace = QueuedTrace(self.guard, is_early)
+        if is_early:
+            trace.hook(run.walk, [node for node in run.walk.nodes if name_of(node) not in VIEWS])
+        elif risks is None or risks.has_risky_nodes:
+            trace.hook(run.walk, risky_nodes(run.walk))
+        run.endings.append(lambda: self._ask(run, trace, None if is_early else risks))
+
+    def _ended(self, backward: Backward, outline: Outline, loss: Loss) -> _Ended:
+        return _Ended(backward, outline, loss, self.history.inferred, _version(backward.reached))
+
+    def _ask(self, run: Pass, trace: QueuedTrace, risks: Risks | None) -> None:
+        """Clipping spreads a NaN to all gradients, so they are measured now."""
+        ended = self._ended(run.backward, Outline(run.walk, self.tensors, risks.layout if risks else None), run.loss)
+        totals = totals_of(map(gradient_of, run.backward.reached))
+        self.readings.ask([*totals, *trace.scalars], self._answer, ended, trace, tuple(run.backward.reached))
+
+    def _answer(self, ended: _Ended, trace: QueuedTrace, reached: Sequence[Leaf], numbers: list[Any]) -> None:
+        bad = [reached[at] for at in flagged(numbers[: len(reached)])]
+        if bad or not ended.backward.accumulates:
+            taints = trace.read(numbers[len(reached) :])
+            # With a hook on each node and no NaN in any, it was in `.grad` before.
+            if any(taints.edges.values()) or not trace.is_complete:
+                self._conclude(ended, taints, bad)
 
     def computed_without_graph(self, value: Value) -> None:
         if value.op.name in _RISKY:
@@ -145,7 +144,7 @@ class NonFiniteGradients(Sensor):
         last = self._risks.get(run.backward.stack)
         is_same = last and last.kinds == run.walk.kinds and all(leaf.tensor() is not None for leaf in last.sentinels)
         if not is_same and (last or len(self._risks) < _MOST_GRAPHS):
-            last = self._risks[run.backward.stack] = Risks.of(run.walk, self.tensors)
+            last = self._risks[run.backward.stack] = Risks.of(run.walk, self.tensors, host.is_on_host)
         return last
 
     def routine_pass_starting(self, roots: Any) -> None:
@@ -155,22 +154,22 @@ class NonFiniteGradients(Sensor):
     def light_pass_starting(self, run: Pass) -> None:
         """A light pass can afford a look at the loss and a few gradients, and hooks on singular nodes near the loss."""
         self.weights_updated()
-        risks = self._risks.get(run.backward.stack)
+        risks, loss = self._risks.get(run.backward.stack), Loss(True)
         may_walk = not (self.history.ruined or run.backward.outer)
         if may_walk and not is_loss_finite(run.roots):
             # Only now, before backward frees them, do the saved tensors show where it began.
             run.walk = walk_graph(map(node_of, run.roots))
-            trace = _Trace(self.guard, run.walk, is_complete=True, is_loss_finite=False)
+            trace, loss = LiveTrace(self.guard, run.walk, is_complete=True), Loss(False)
             trace.hook(run.walk.nodes)
         elif may_walk and risks and risks.reach:
             run.walk = walk_graph(map(node_of, run.roots), risks.reach)
-            trace = _Trace(self.guard, run.walk, run.roots)
+            trace = LiveTrace(self.guard, run.walk, run.roots)
             trace.hook(filter(is_singular, run.walk.nodes))
         else:
             # That also keeps the pass from becoming routine.
             run.endings += [self.weights_updated] * bool(self._pending)
             return
-        run.endings.append(lambda: self._after_light_pass(run.backward, trace, risks) if trace.firsts else None)
+        run.endings.append(lambda: self._after_light_pass(run.backward, trace, loss) if trace.taints.firsts else None)
 
     def pass_ended(self, backward: Backward, roots: Any) -> None:
         risks = self._risks.get(backward.stack)
@@ -183,51 +182,59 @@ class NonFiniteGradients(Sensor):
         ):
             return
         if backward.accumulates and not backward.outer:
-            self._after_light_pass(backward, _Trace(self.guard, walk_graph(map(node_of, roots))), risks)
+            self._after_light_pass(backward, LiveTrace(self.guard, walk_graph(map(node_of, roots))), Loss(True))
 
-    def _after_light_pass(self, backward: Backward, trace: _Trace, risks: Risks | None) -> None:
+    def _after_light_pass(self, backward: Backward, trace: LiveTrace, loss: Loss) -> None:
         self.templates.infer(backward, trace.walk)
         backward.reached = [self.tensors.leaf_of(node.variable) for node in trace.walk.accumulators]
-        self._conclude(backward, trace, risks)
+        self._conclude_now(backward, trace, loss)
         self.outlet.look_closer(is_new_graph=True)
 
-    def _bad_weights(self) -> list[Leaf]:
-        leaves = [leaf for leaf in self.history.held_leaves() if leaf.grad_clock] if private.may_read_values() else []
-        return [leaves[at] for at in nonfinite_among(map(values_of, leaves))]
+    def _ask_about_weights(self, answer: Any, *args: Any) -> None:
+        leaves = [leaf for leaf in self.history.held_leaves() if leaf.grad_clock]
+        self.readings.ask(totals_of(map(values_of, leaves)), answer, leaves, self.history.step, *args)
 
     def window_ended(self) -> None:
-        self._counted_step, self._bad_anyway = self.history.step, frozenset(self._bad_weights())
+        self._ask_about_weights(self._note_bad_weights)
+
+    def _note_bad_weights(self, leaves: list[Leaf], step: int, totals: list[Any]) -> None:
+        self._counted_step, self._bad_anyway = step, frozenset(leaves[at] for at in flagged(totals))
 
     def catch_up(self) -> None:
         """Find the weights that became NaN or Inf unnoticed."""
         self.weights_updated()
-        if not self.history.ruined and (
-            leaves := tuple(leaf for leaf in self._bad_weights() if leaf not in self._bad_anyway)
-        ):
-            self.history.ruined = leaves
-            steps = self._counted_step, self.history.step
-            self.outlet.emit(NonFiniteWeights(leaves, *steps, self.history.backwards[-1]))
+        if not self.history.ruined and self.history.backwards:
+            self._ask_about_weights(self._find_ruined, self.history.backwards[-1])
 
-    def _conclude(self, backward: Backward, trace: _Trace, risks: Risks | None) -> None:
-        if not trace.firsts:
-            sentinels = risks.sentinels if risks else {}
-            # One line may train several models, and another model's sentinels say nothing about this pass.
-            are_ours = bool(sentinels) and all(leaf.grad_clock == backward.clock for leaf in sentinels)
-            is_sound = not trace.tainted and (trace.is_complete or (are_ours and are_gradients_finite(sentinels)))
-            if backward.accumulates and not (is_sound or self._pending or self.history.ruined):
-                self._infer(backward, trace.walk)
+    def _find_ruined(self, leaves: list[Leaf], step: int, last: Backward, totals: list[Any]) -> None:
+        leaves = [leaves[at] for at in flagged(totals) if leaves[at] not in self._bad_anyway]
+        if not self.history.ruined and (ruined := tuple(leaves[at] for at in nonfinite_among(map(values_of, leaves)))):
+            self.history.ruined = ruined
+            self.outlet.emit(NonFiniteWeights(ruined, self._counted_step, step, last))
+
+    def _conclude_now(self, backward: Backward, trace: LiveTrace, loss: Loss) -> None:
+        if any(trace.taints.edges.values()) or not trace.is_complete:
+            bad = [backward.reached[at] for at in nonfinite_among(map(gradient_of, backward.reached))]
+            self._conclude(self._ended(backward, Outline(trace.walk, self.tensors), loss), trace.taints, bad)
+
+    def _conclude(self, ended: _Ended, taints: Taints, bad: list[Leaf]) -> None:
+        """`bad` are the leaves whose `.grad` was not finite after the pass."""
+        backward, is_loss_finite = ended.backward, ended.loss.is_finite is not False
+        if not taints.firsts:
+            if backward.accumulates and bad and not (self._pending or self.history.ruined):
+                self._infer(ended, set(bad))
             return
-        makers = self.history.inferred | makers_behind(backward.roots)
-        for node, values in islice(trace.firsts.items(), _MOST_CULPRITS):
-            reached = trace.downstream(node)
-            first = Culprit(node.name(), makers.get(private.sequence_of(node)), values)
-            known = trace.origins | trace.handed
-            oldest = min((each for each in reached if each in known), key=private.sequence_of, default=None)
-            origin = oldest and Culprit(oldest.name(), makers.get(private.sequence_of(oldest)), known[oldest])
-            birth = None if trace.is_loss_finite else self._birth_behind(origin or first)
-            leaves = [self.tensors.leaf_of(each.variable) for each in reached if type(each) is private.ACCUMULATOR]
-            found = NonFinite(backward, first, origin, (), "NaN" if trace.has_nan else "Inf")
-            self._await(replace(found, is_loss_finite=trace.is_loss_finite, birth=birth), leaves)
+        makers, stubs, spoiled = ended.inferred | makers_behind(backward.roots), ended.outline.stubs, set(bad)
+        known = taints.origins if is_loss_finite else taints.origins | taints.handed
+        for key, values in islice(taints.firsts.items(), _MOST_CULPRITS):
+            reached = taints.downstream(stubs[key])
+            first = Culprit(stubs[key].name, makers.get(stubs[key].sequence), values)
+            oldest = min((each for each in reached if each.key in known), key=lambda each: each.sequence, default=None)
+            origin = Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key]) if oldest else None
+            birth = None if is_loss_finite else self._birth_behind(origin or first)
+            leaves = [each.leaf for each in reached if each.leaf and (each.leaf in spoiled or not backward.accumulates)]
+            found = NonFinite(backward, first, origin, (), "NaN" if taints.has_nan else "Inf")
+            self._await(replace(found, is_loss_finite=is_loss_finite, birth=birth), leaves, ended)
 
     def _birth_behind(self, culprit: Culprit) -> Birth | None:
         if culprit.maker is None:
@@ -238,30 +245,35 @@ class NonFiniteGradients(Sensor):
         is_proven = birth is not None and birth.kind == "NaN" and not (birth.is_inferred or birth.is_data)
         return birth if is_proven or culprit.was_handed else None
 
-    def _infer(self, backward: Backward, walk: Walk) -> None:
+    def _infer(self, ended: _Ended, bad: set[Leaf]) -> None:
         """With no hook on the guilty node, choose the likeliest of those that lead to the bad gradients alone."""
-        bad = [backward.reached[at] for at in nonfinite_among(map(gradient_of, backward.reached))]
-        if not bad:
-            return
-        ruined = {id(leaf.tensor()) for leaf in bad}
-        sound = walk.leading_to(node for node in walk.accumulators if id(node.variable) not in ruined)
-        above = walk.leading_to(node for node in walk.accumulators if id(node.variable) in ruined)
+        backward, outline, stubs = ended.backward, ended.outline, ended.outline.stubs.values()
+        sound = outline.leading_to(stub for stub in stubs if stub.leaf and stub.leaf not in bad)
+        above = outline.leading_to(stub for stub in stubs if stub.leaf in bad)
 
-        def unlikeliness(node: Any) -> tuple[float, ...]:
-            rank = LIKELY_NONFINITE.index(name_of(node)) if name_of(node) in LIKELY_NONFINITE else math.inf
-            return stays_finite(node), node in sound, rank, -private.sequence_of(node)
+        def unlikeliness(stub: Stub) -> tuple[float, ...]:
+            name = bare_name(stub.name)
+            rank = LIKELY_NONFINITE.index(name) if name in LIKELY_NONFINITE else math.inf
+            return stub.stays_finite, stub in sound, rank, -stub.sequence
 
-        node = min((node for node in walk.nodes if node in above), key=unlikeliness, default=None)
-        if node is not None:
-            maker = (self.history.inferred | makers_behind(backward.roots)).get(private.sequence_of(node))
-            self._await(NonFinite(backward, Culprit(node.name(), maker), None, is_inferred=True), bad)
+        stub = min((stub for stub in stubs if stub in above and not stub.leaf), key=unlikeliness, default=None)
+        if stub is not None:
+            maker = (ended.inferred | makers_behind(backward.roots)).get(stub.sequence)
+            found = NonFinite(backward, Culprit(stub.name, maker), None, is_inferred=True)
+            self._await(found, [leaf for leaf in backward.reached if leaf in bad], ended)
 
-    def _await(self, found: NonFinite, leaves: list[Leaf]) -> None:
+    def _await(self, found: NonFinite, leaves: list[Leaf], ended: _Ended) -> None:
         if leaves:
             self.outlet.emit(NonFiniteGradient(found))
         if leaves and len(self._pending) < _MOST_CULPRITS:
-            self._pending.append((found, _count_nonfinite(leaves)))
+            before = _count_nonfinite(leaves)
+            self._pending.append((found, before))
             self.tier.routine.clear()
+            if ended.is_applied:
+                # It is too late to count. An Inf may be a mask, but a NaN is not there by design.
+                levels = zip(leaves, badness_of(list(map(values_of, leaves))), strict=True)
+                before |= {leaf: 0 for leaf, level in levels if level == NAN and leaf not in self._bad_anyway}
+                self.weights_updated()
 
     def weights_updated(self) -> None:
         """A gradient was applied if its leaf has new bad elements: that holds for any optimizer, scaler or clipping."""

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from gradsan.common.units import dtype_words
 from gradsan.history.log import History
 from gradsan.history.tracing import depth_first
@@ -12,14 +10,13 @@ from gradsan.history.update_evidence import NonFiniteLoss, Source
 from gradsan.history.values import Value
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.listener import Outlet
-from gradsan.probe.read.scores import badness
-from gradsan.probe.read.summaries import fetch, nonfinite_among
+from gradsan.probe.read.host import fetch
+from gradsan.probe.read.scores import INF, NAN, badness
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import Tensors, tensors_in
 from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.operators import UNSEEN, Role, name_set
 
-_INF, _NAN = 1, 2
 # An Inf from these is a mask.
 _MASKING = name_set("masked_fill masked_fill_ where full full_like fill_ tensor triu triu_ tril __setitem__")
 _MOST_CALLS = 20_000
@@ -48,9 +45,9 @@ class NonFiniteLosses(Sensor):
                 self._badness[each] = badness(each())
 
     def close_pass_starting(self, run: Pass) -> None:
-        if run.backward.outer is not None or not run.backward.accumulates:
+        if run.backward.outer is not None or not run.backward.accumulates or run.loss.is_finite is None:
             return
-        if self.history.ruined or not nonfinite_among(root for root in run.roots if isinstance(root, torch.Tensor)):
+        if self.history.ruined or run.loss.is_finite:
             self.window_ended()
             return
         self._in_a_row += 1
@@ -76,8 +73,8 @@ class NonFiniteLosses(Sensor):
             behind = depth_first([each for each in starts if levels.get(each, 0) >= level], handed)
             return sorted((value for value in behind if not handed(value)), key=lambda value: value.clock)
 
-        nan = next(iter(origins(roots, _NAN)), None)
-        infinite = origins(nan.inputs if nan else roots, _INF)
+        nan = next(iter(origins(roots, NAN)), None)
+        infinite = origins(nan.inputs if nan else roots, INF)
         overflow = next((each for each in infinite if not self._is_meant(each)), None)
         call = overflow or nan or next(iter(infinite), None)
         if call is None:

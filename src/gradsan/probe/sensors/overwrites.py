@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, Literal
@@ -10,16 +10,18 @@ from typing import Any, Literal
 import torch
 
 from gradsan.history.events import Update, Write
-from gradsan.history.evidence import ChangedSave
+from gradsan.history.evidence import ChangedSave, SavesCompared
 from gradsan.history.log import STEPS_KEPT, History
 from gradsan.history.tracing import makers_behind
 from gradsan.history.values import Handle, Mark, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import edges_reading, name_of
+from gradsan.probe.graph.outlines import Outline
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
 from gradsan.probe.python.patches import Patches
+from gradsan.probe.read.readings import Readings
 from gradsan.probe.read.samples import Region, Sample, can_sample
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.quota import Quota
@@ -32,6 +34,7 @@ Route = Literal["write", "replacement", "optimizer", "numpy"]
 _MOST_CHANGES = 8192
 _MOST_BYTES = 4_000_000
 _MOST_COMPARED = 64
+_MOST_COMPARISONS = 2048
 # How many steps to watch closely for a suspect write to come again.
 _PATIENCE = 400
 # Where a value's memory came to be shared with NumPy.
@@ -61,6 +64,20 @@ class Change:
         return self.culprit if isinstance(self.culprit, tuple) else self.culprit.stack
 
 
+@dataclass(slots=True)
+class _Comparison:
+    """A saved tensor, compared on its device with what the changes since its forward found there."""
+
+    # The node's `id`, and the edges whose gradients read the tensor.
+    key: int
+    edges: list[int]
+    changes: list[Change]
+    # For some of them, whether the tensor differs.
+    differs: dict[Change, Any]
+    # All but the route, the culprit and the affected leaves.
+    found: ChangedSave
+
+
 def _fused_parameters(optimizer: Any) -> list[Any]:
     """Fused kernels write without raising the version."""
     return [parameter for group in groups_of(optimizer) if group.get("fused") for parameter in group["params"]]
@@ -73,6 +90,7 @@ class Overwrites(Sensor):
     history: History
     outlet: Outlet
     patches: Patches
+    readings: Readings
     tensors: Tensors
     threads: Threads
     _quota: Quota = field(default_factory=Quota)
@@ -178,7 +196,7 @@ class Overwrites(Sensor):
         if not by_storage:
             return
         makers = None
-        found: list[ChangedSave] = []
+        found: list[_Comparison] = []
         for node in reversed(run.walk.nodes):
             sequence = private.sequence_of(node)
             if sequence >= newest:
@@ -198,7 +216,25 @@ class Overwrites(Sensor):
                     check = partial(self.guard.run, self._compare, run, found, maker, index, region, changes)
                     # A compiled region frees what it saved while it runs.
                     (run.walk.before if name_of(node) == COMPILED else run.walk.after)(node, check)
-        run.endings.append(lambda: self.outlet.emit(*found))
+        run.endings.append(lambda: self._ask(run, found))
+
+    def _ask(self, run: Pass, comparisons: list[_Comparison]) -> None:
+        if comparisons:
+            scalars = [scalar for each in comparisons for scalar in each.differs.values()]
+            self.readings.ask(scalars, self._answer, comparisons, Outline(run.walk, self.tensors))
+
+    def _answer(self, comparisons: list[_Comparison], outline: Outline, numbers: list[Any]) -> None:
+        found: list[ChangedSave] = []
+        answers = iter(numbers)
+        for each in comparisons:
+            proofs = [change for change in each.differs if next(answers)]
+            if proofs and len(found) < _MOST_COMPARED:
+                with private.unobserved():
+                    change = self._to_blame(proofs[0], each.changes)
+                affected = tuple(outline.leaves_below(each.key, each.edges))
+                found.append(replace(each.found, route=change.route, culprit=change.culprit, affected=affected))
+        if found:
+            self.outlet.emit(*found, SavesCompared())
 
     def _since(self, sequence: int, maker: Value | None, changes: list[Change]) -> Iterator[Change]:
         if maker is not None:
@@ -209,7 +245,7 @@ class Overwrites(Sensor):
     def _compare(
         self,
         run: Pass,
-        found: list[ChangedSave],
+        found: list[_Comparison],
         maker: Value | None,
         index: int,
         region: Region | None,
@@ -224,19 +260,18 @@ class Overwrites(Sensor):
         name, tensor = saved[index]
         edges = edges_reading(node, name, outgoing)
         with private.unobserved():
-            change = self._first_proof(tensor, region, changes) if edges and can_sample(tensor) else None
-        if change is None or len(found) == _MOST_COMPARED:
+            is_wanted = edges and can_sample(tensor) and len(found) < _MOST_COMPARISONS
+            differs = dict(self._differences(tensor, region, changes)) if is_wanted else {}
+        if not differs:
             return
-        tensors = self.tensors
-        below = run.walk.variables_below(node.next_functions[edge][0] for edge in edges)
         base = private.base_of(tensor)
-        owner = tensors.known_leaf(tensor if base is None else base)
-        size, affected = size_of(tensor), tuple(map(tensors.leaf_of, below))
-        facts = name, describe(tensor), size, change.route, change.culprit, owner, affected, tensors.known(tensor)
+        owner = self.tensors.known_leaf(tensor if base is None else base)
+        facts = name, describe(tensor), size_of(tensor), changes[0].route, (), owner, (), self.tensors.known(tensor)
         maker = maker or self.history.inferred.get(private.sequence_of(node))
-        found.append(ChangedSave(run.backward, node.name(), maker, *facts))
+        save = ChangedSave(run.backward, node.name(), maker, *facts)
+        found.append(_Comparison(id(node), edges, changes, differs, save))
 
-    def _first_proof(self, tensor: Any, region: Region | None, changes: list[Change]) -> Change | None:
+    def _differences(self, tensor: Any, region: Region | None, changes: list[Change]) -> Iterator[tuple[Change, Any]]:
         """Only the first change to an element after the save shows what forward had."""
         region = region or Region.of(tensor)
         masked: list[Region] = []
@@ -249,13 +284,12 @@ class Overwrites(Sensor):
             elif change.stack in self._awaited:
                 self._awaited[change.stack] = 0
             if change.region is None or len(masked) == _MOST_COMPARED:
-                return None
-            if change.sample is not None and change.sample.differs(tensor, region, masked):
-                return self._to_blame(change, changes)
+                return
+            if change.sample is not None:
+                yield change, change.sample.differs(tensor, region, masked)
             if region.is_within(change.region):
-                return None
+                return
             masked.append(change.region)
-        return None
 
     def _to_blame(self, first: Change, changes: list[Change]) -> Change:
         """The last change that still found forward's values: those before it did no harm."""

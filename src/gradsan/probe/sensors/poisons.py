@@ -10,21 +10,21 @@ from gradsan.common.units import dtype_words
 from gradsan.history.events import Write
 from gradsan.history.log import History, drop_dead
 from gradsan.history.update_evidence import Poisoned
-from gradsan.history.values import GRADIENT_OF, Handle, Leaf, Stack, Value
+from gradsan.history.values import GRADIENT_OF, Handle, Leaf, Optimizer, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
 from gradsan.probe.python.patches import Patches
 from gradsan.probe.read.births import Births
-from gradsan.probe.read.scores import badness_of
-from gradsan.probe.read.summaries import is_loss_finite, nonfinite_among
+from gradsan.probe.read.readings import Readings
+from gradsan.probe.read.scores import NAN, badness_of
+from gradsan.probe.read.summaries import flagged, is_loss_finite, nonfinite_among, totals_of
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import PLAIN, Tensors, values_of
 from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.operators import MAKING_NONFINITE, STEPPING, name_set
 
-_NAN = 2
 _AVERAGING = STEPPING | name_set("lerp_ copy_ div_ __itruediv__ set.data")
 _RISKY = frozenset({*MAKING_NONFINITE, "copy_", "set.data"})
 _STATISTICS = "running statistics"
@@ -32,7 +32,7 @@ _MOST_STATES = 2048
 
 
 def _kind(level: int) -> Literal["NaN", "Inf"]:
-    return "NaN" if level == _NAN else "Inf"
+    return "NaN" if level == NAN else "Inf"
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +49,7 @@ class _Buffer:
     def level(self) -> int:
         """Elsewhere an Inf may be a mask, or the start of a running minimum."""
         [level] = badness_of([self.tensor()])
-        return level if level == _NAN or self.name == _STATISTICS else 0
+        return level if level == NAN or self.name == _STATISTICS else 0
 
 
 @dataclass(eq=False)
@@ -61,6 +61,7 @@ class Poisons(Sensor):
     history: History
     outlet: Outlet
     patches: Patches
+    readings: Readings
     tensors: Tensors
     tier: Tier
     # By the tensor's id: all that are registered, with their names, and those that are updated.
@@ -108,13 +109,17 @@ class Poisons(Sensor):
         buffer, step = self._buffers.get(id(tensor)), self.history.step
         if buffer is None or buffer.tensor() is not tensor:
             buffer = self._buffers[id(tensor)] = _Buffer(Handle(tensor), name, stack, step)
-        if buffer.found is not None or self.history.ruined or not private.may_read_values():
+        if buffer.found is None and not self.history.ruined and private.may_read_values():
+            found = Poisoned("buffer", "NaN", "write", stack, step, name=name)
+            self.readings.ask(totals_of([tensor]), self._check_buffer, buffer, found, sources)
+
+    def _check_buffer(self, buffer: _Buffer, found: Poisoned, sources: tuple[Value, ...], totals: list[Any]) -> None:
+        if buffer.found is not None or self.history.ruined:
             return
-        if not (nonfinite_among([tensor]) and (level := buffer.level)):
-            buffer.sound_step = step
+        if not (flagged(totals) and (level := buffer.level)):
+            buffer.sound_step = found.step
             return
-        birth = self.births.behind(sources, is_counterpart=False)
-        buffer.found = Poisoned("buffer", _kind(level), "write", stack, step, name=name, birth=birth)
+        buffer.found = replace(found, kind=_kind(level), birth=self.births.behind(sources, is_counterpart=False))
         self._pending.append(buffer)
 
     def _settle_buffers(self, *, before_step: float) -> None:
@@ -131,7 +136,7 @@ class Poisons(Sensor):
         if run.backward.outer is None:
             if self._pending:
                 self._settle_buffers(before_step=self.history.step - 1)
-            if not self.history.ruined and nonfinite_among(x for x in run.roots if isinstance(x, torch.Tensor)):
+            if not self.history.ruined and run.loss.is_finite is False:
                 self._check_weights(self.history.held_leaves() + list(run.backward.reached))
 
     def light_pass_starting(self, run: Pass) -> None:
@@ -143,7 +148,7 @@ class Poisons(Sensor):
         leaves = [leaves[at] for at in nonfinite_among(map(values_of, leaves))]
         levels = dict(zip(leaves, badness_of(list(map(values_of, leaves))), strict=True))
         # A weight of -Inf may be a mask, but not once a step in half precision has been taken on it.
-        leaves = [leaf for leaf in leaves if levels[leaf] == _NAN or (leaf.applied and _dtype(leaf) == "float16")]
+        leaves = [leaf for leaf in leaves if levels[leaf] == NAN or (leaf.applied and _dtype(leaf) == "float16")]
         if leaves and (found := self._how_poisoned(leaves[0], _kind(levels[leaves[0]]))):
             self.history.ruined = leaves
             self.outlet.emit(replace(found, leaves=leaves))
@@ -164,50 +169,57 @@ class Poisons(Sensor):
             return replace(found, how="step", stack=update.stack, step=update.step, optimizer=update.optimizer)
         return None
 
-    def _check_states(self) -> None:
+    def _ask_about_states(self) -> None:
         for record in list(self.history.optimizers.values()):
-            optimizer = record.live()
-            if optimizer is None or optimizer in self._reported or not (record.stepped_clock and record.is_plain):
-                continue
-            states = [
-                (leaf, getattr(optimizer, "state", {}).get(leaf.tensor())) for leaf in record.leaves[:_MOST_STATES]
-            ]
-            entries = [
-                (leaf, name, held) for leaf, state in states if isinstance(state, dict) for name, held in state.items()
-            ]
-            # The program's own optimizer may start a running minimum at Inf.
-            entries = [
-                x
-                for x in entries
-                if type(x[2]) is torch.Tensor and x[2].dim() and (record.is_builtin or "avg" in str(x[1]))
-            ]
-            if bad := [entries[at] for at in nonfinite_among(held for *_, held in entries)]:
-                leaves = list(dict.fromkeys(leaf for leaf, *_ in bad))
-                if not nonfinite_among(map(values_of, leaves)):
-                    self._reported.add(optimizer)
-                    kind, dtype = _kind(badness_of([bad[0][2]])[0]), dtype_words(bad[0][2].dtype)
-                    found = Poisoned("state", kind, "step", record.stepped_at, self.history.step, leaves, record)
-                    self.outlet.emit(replace(found, name=str(bad[0][1]), dtype=dtype, sound_step=self._sound_step))
+            if totals := totals_of(held for *_, held in self._states(record)):
+                self.readings.ask(totals, self._check_states, record, self._sound_step, self.history.step)
         self._sound_step = self.history.step
 
+    def _states(self, record: Optimizer) -> list[tuple[Leaf, str, Any]]:
+        optimizer = record.live()
+        if optimizer is None or optimizer in self._reported or not (record.stepped_clock and record.is_plain):
+            return []
+        states = [(leaf, getattr(optimizer, "state", {}).get(leaf.tensor())) for leaf in record.leaves[:_MOST_STATES]]
+        entries = [
+            (leaf, str(k), held) for leaf, state in states if isinstance(state, dict) for k, held in state.items()
+        ]
+        # The program's own optimizer may start a running minimum at Inf.
+        return [
+            x for x in entries if type(x[2]) is torch.Tensor and x[2].dim() and (record.is_builtin or "avg" in x[1])
+        ]
+
+    def _check_states(self, record: Optimizer, sound_step: int, step: int, totals: list[Any]) -> None:
+        entries = self._states(record) if flagged(totals) and not self.history.ruined else []
+        if bad := [entries[at] for at in nonfinite_among(held for *_, held in entries)]:
+            leaves = list(dict.fromkeys(leaf for leaf, *_ in bad))
+            if not nonfinite_among(map(values_of, leaves)):
+                self._reported.add(record.live())
+                kind, dtype = _kind(badness_of([bad[0][2]])[0]), dtype_words(bad[0][2].dtype)
+                found = Poisoned("state", kind, "step", record.stepped_at, step, leaves, record)
+                self.outlet.emit(replace(found, name=bad[0][1], dtype=dtype, sound_step=sound_step))
+
     def catch_up(self) -> None:
-        buffers = [buffer for buffer in self._buffers.values() if buffer.found is None]
-        bad = nonfinite_among(buffer.tensor() for buffer in buffers) if private.may_read_values() else []
-        for buffer in (buffers[at] for at in bad):
-            if level := buffer.level:
-                found = Poisoned("buffer", _kind(level), "write", buffer.stack, self.history.step, name=buffer.name)
+        if buffers := [buffer for buffer in self._buffers.values() if buffer.found is None]:
+            totals = totals_of(buffer.tensor() for buffer in buffers)
+            self.readings.ask(totals, self._check_old_buffers, buffers, self.history.step)
+
+    def _check_old_buffers(self, buffers: list[_Buffer], step: int, totals: list[Any]) -> None:
+        for buffer in (buffers[at] for at in flagged(totals)):
+            if buffer.found is None and (level := buffer.level):
+                found = Poisoned("buffer", _kind(level), "write", buffer.stack, step, name=buffer.name)
                 buffer.found = replace(found, sound_step=buffer.sound_step)
                 self._pending.append(buffer)
 
     def window_ended(self) -> None:
         if not self.history.ruined and private.may_read_values():
             self._settle_buffers(before_step=self.history.step + 1)
-            self._check_states()
+            self._ask_about_states()
 
     def concluding(self) -> None:
         if self.tier.is_close and not self.history.ruined and private.may_read_values():
             self._check_weights([leaf for leaf in self.history.held_leaves() if leaf.grad_clock])
         self.window_ended()
+        self.readings.wait()
 
 
 def _dtype(leaf: Leaf) -> str:

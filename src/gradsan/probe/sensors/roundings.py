@@ -11,9 +11,10 @@ from gradsan.history.update_evidence import MOST_LOST, UpdatesArrive, UpdatesLos
 from gradsan.history.values import FROM_GRADIENT, Leaf, Optimizer, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.listener import Outlet
-from gradsan.probe.read.movements import intended_sizes, is_measurable, lost_parts
+from gradsan.probe.read.movements import intended_sizes, is_measurable, lost_part, top_of
+from gradsan.probe.read.readings import Readings
 from gradsan.probe.read.samples import some_values
-from gradsan.probe.read.summaries import summarize
+from gradsan.probe.read.summaries import measure
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import gradient_of, values_of
 from gradsan.probe.state.threads import Threads
@@ -39,16 +40,29 @@ class _Account:
     is_closed: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """One leaf in one update."""
+
+    leaf: Leaf
+    account: _Account
+    is_half: bool
+    is_adaptive: bool
+
+
 @dataclass(eq=False)
 class Roundings(Sensor):
     history: History
     outlet: Outlet
+    readings: Readings
     threads: Threads
     _accounts: weakref.WeakKeyDictionary[Leaf, _Account] = field(default_factory=weakref.WeakKeyDictionary)
     _peaks: weakref.WeakKeyDictionary[Any, dict[int, float]] = field(default_factory=weakref.WeakKeyDictionary)
     # Samples from before the update under way.
     _before: dict[Leaf, Any] = field(default_factory=dict)
     _update: Update | None = None
+    # On the device: whether a scaler has told a fused optimizer to skip it.
+    _is_skipped: Any = None
     _written_in_step: int = 0
 
     def _account(self, leaf: Leaf) -> _Account | None:
@@ -85,14 +99,13 @@ class Roundings(Sensor):
                 break
             if leaf not in self._accounts or self._account(leaf):
                 self._sample(leaf)
-        if self._before and any(
-            each and each.largest for each in summarize([getattr(optimizer, "found_inf", None)], "largest")
-        ):
-            self._before = {}
+        [self._is_skipped] = measure([getattr(optimizer, "found_inf", None) if self._before else None], "largest")
 
     def stepped(self, update: Update) -> None:
         if self._before and update is self._update:
-            self._settle(update.optimizer, update.stack, getattr(update.optimizer.live(), "state", {}))
+            self._settle(
+                update.optimizer, update.stack, getattr(update.optimizer.live(), "state", {}), self._is_skipped
+            )
 
     def writing(self, tensor: Any, write: Write) -> None:
         """An update by hand, or in the program's own optimizer."""
@@ -113,19 +126,26 @@ class Roundings(Sensor):
     def step_ended(self) -> None:
         self._written_in_step = 0
 
-    def _settle(self, optimizer: Optimizer | None, stack: Stack, states: Any) -> None:
-        rows, before, self._before = {}, self._before, {}
+    def _settle(self, optimizer: Optimizer | None, stack: Stack, states: Any, is_skipped: Any = None) -> None:
+        before, self._before = self._before, {}
+        rows, scalars = [], [is_skipped]
         with private.unobserved():
             for leaf, old in before.items():
                 if (weights := values_of(leaf)) is not None and is_measurable(gradient := gradient_of(leaf)):
-                    sizes = intended_sizes(gradient, states.get(leaf.tensor(), {}))
-                    rows[leaf] = old, some_values(weights), sizes, gradient
-            parts = dict(zip(rows, lost_parts(list(rows.values())), strict=True))
-        floor = max(_SMALLEST_GRADIENT, _NOISE * max((top for *_, top in parts.values()), default=0.0))
-        for leaf, (lost, whole, top) in parts.items():
-            account, is_half = self._accounts[leaf], _is_half(rows[leaf][0])
-            is_adaptive = is_half and "exp_avg_sq" in states.get(leaf.tensor(), {})
-            if not (0 < whole < float("inf") and (top >= floor or is_adaptive or lost < whole)):
+                    state, is_half = states.get(leaf.tensor(), {}), _is_half(old)
+                    rows.append(_Row(leaf, self._accounts[leaf], is_half, is_half and "exp_avg_sq" in state))
+                    scalars += [
+                        *lost_part(old, some_values(weights), intended_sizes(gradient, state)),
+                        top_of(gradient),
+                    ]
+        self.readings.ask(scalars, self._add_up, rows, optimizer, stack)
+
+    def _add_up(self, rows: list[_Row], optimizer: Optimizer | None, stack: Stack, numbers: list[Any]) -> None:
+        is_skipped, losses, wholes, tops = numbers[0], numbers[1::3], numbers[2::3], numbers[3::3]
+        floor = max(_SMALLEST_GRADIENT, _NOISE * max(tops, default=0.0))
+        for row, lost, whole, top in () if is_skipped else zip(rows, losses, wholes, tops, strict=True):
+            leaf, account, is_half = row.leaf, row.account, row.is_half
+            if not (0 < whole < float("inf") and (top >= floor or row.is_adaptive or lost < whole)):
                 continue
             account.lost, account.whole, account.steps = account.lost + lost, account.whole + whole, account.steps + 1
             share = account.lost / account.whole

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from gradsan.history.values import FROM_GRADIENT, GRADIENT_OF, Backward, Leaf, M
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.listener import Outlet
-from gradsan.probe.read.summaries import summarize
+from gradsan.probe.read.readings import Readings
+from gradsan.probe.read.summaries import measure
 from gradsan.probe.record.taps import Taps
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import Tensors, gradient_of, groups_of
@@ -49,9 +51,25 @@ class _Witnesses:
     norms: dict[Leaf, float]
 
 
-def _norms(leaves: Sequence[Leaf]) -> dict[Leaf, float]:
-    summaries = zip(leaves, summarize(map(gradient_of, leaves), "norm"), strict=True)
-    return {leaf: each.norm for leaf, each in summaries if each and 0 < each.norm < math.inf}
+# The optimizers that hold a leaf.
+_Key = tuple[Optimizer, ...]
+
+
+@dataclass(frozen=True)
+class _Look:
+    """The sizes of some gradients at one moment, on their device."""
+
+    # Whose witnesses are among them.
+    keys: list[_Key]
+    leaves: list[Leaf]
+    scalars: list[Any]
+
+    @classmethod
+    def at(cls, keys: list[_Key], leaves: list[Leaf]) -> "_Look":
+        return cls(keys, leaves, measure(map(gradient_of, leaves), "norm"))
+
+    def norms(self, numbers: Sequence[Any]) -> dict[Leaf, float]:
+        return {leaf: norm for leaf, norm in zip(self.leaves, numbers, strict=True) if norm and norm < math.inf}
 
 
 @dataclass(eq=False)
@@ -60,6 +78,7 @@ class Scalers(Sensor):
     watches = CLAMPING_IN_PLACE
     history: History
     outlet: Outlet
+    readings: Readings
     taps: Taps
     tensors: Tensors
     threads: Threads
@@ -71,15 +90,16 @@ class Scalers(Sensor):
     # What the call under way was given.
     _optimizer: Callable[[], Any] = lambda: None
     _skips: int = 0
-    # By the leaves' optimizers.
-    _witnesses: dict[tuple[Optimizer, ...], _Witnesses] = field(default_factory=dict)
+    # The leaves whose gradients may carry the factor. The answers about them come later, and keep `_witnesses`.
+    _watched: dict[_Key, list[Leaf]] = field(default_factory=dict)
+    _witnesses: dict[_Key, _Witnesses] = field(default_factory=dict)
     # The recent passes with a term that was not scaled exactly once.
     _odd: dict[Backward, tuple[int, Value]] = field(default_factory=dict)
     # The last scaled `autograd.grad`.
     _inner: Scaling | None = None
     # A clip under way, and the sizes before it.
-    _clip: tuple[Clip, _Witnesses, dict[Leaf, float]] | None = None
-    _clamped: tuple[Scaling, Leaf, dict[Leaf, float]] | None = None
+    _clip: tuple[Clip, _Look] | None = None
+    _clamped: tuple[Leaf, _Look] | None = None
 
     def install(self) -> None:
         methods = ("scale", "unscale_", "step", "update", "get_scale")
@@ -103,21 +123,20 @@ class Scalers(Sensor):
             return lambda result: self._scaled(call, scaler, result)
         return (lambda _: self._updated(call, scaler)) if method == "update" else None
 
-    def _read_factor(self, scaler: Any) -> None:
-        [summary] = summarize([private.scale_of(scaler)], "largest")
-        self._factor = summary.largest if summary else math.nan
+    def _note_factor(self, update: ScalerCall | None, factors: list[Any]) -> None:
+        before, self._factor = self._factor, math.nan if factors[0] is None else factors[0]
+        if update is not None and factors[0] is not None:
+            self.outlet.emit(ScaleUpdated(update, self._factor, self._factor < before or self._factor == 0))
 
     def _scaled(self, call: ScalerCall, scaler: Any, result: Any) -> None:
-        self._read_factor(scaler)
+        self.readings.ask(measure([private.scale_of(scaler)], "largest"), self._note_factor, None)
         for tensor in result if isinstance(result, list | tuple) else [result]:
             if (value := self.tensors.known(tensor)) is not None:
                 _SCALED.put(value, call)
 
     def _updated(self, call: ScalerCall, scaler: Any) -> None:
         if self.tier.is_close:
-            before = self._factor
-            self._read_factor(scaler)
-            self.outlet.emit(ScaleUpdated(call, self._factor, self._factor < before or self._factor == 0))
+            self.readings.ask(measure([private.scale_of(scaler)], "largest"), self._note_factor, call)
             return
         step = next((each for each in reversed(self._calls) if each.method == "step"), call)
         has_skipped = step.optimizer is not None and step.optimizer.stepped_clock < step.clock
@@ -169,23 +188,33 @@ class Scalers(Sensor):
         return terms
 
     def _take_witnesses(self, backward: Backward, scaling: Scaling | None) -> None:
-        groups: dict[tuple[Optimizer, ...], list[Leaf]] = {}
+        groups: dict[_Key, list[Leaf]] = {}
         for leaf in backward.reached:
             if leaf.optimizers or leaf.is_parameter:
                 groups.setdefault(tuple(leaf.optimizers), []).append(leaf)
-        self._witnesses = {key: each for key, each in self._witnesses.items() if key not in groups}
+        self._watched = {key: each for key, each in self._watched.items() if key not in groups}
         for key, leaves in groups.items() if scaling else ():
-            if scaling and (norms := _norms([leaves[0], leaves[-1]])):
-                self._witnesses[key] = _Witnesses(scaling, norms)
+            look = _Look.at([key], list(dict.fromkeys([leaves[0], leaves[-1]])))
+            self._watched[key] = look.leaves
+            self.readings.ask(look.scalars, self._note_witnesses, look, scaling)
 
-    def _still_scaled(self, leaves: Sequence[Leaf]) -> _Witnesses | None:
-        """Whether the leaves' gradients are about as large as they were with the factor, whatever was called."""
-        for key in dict.fromkeys(tuple(leaf.optimizers) for leaf in leaves) if self._witnesses else ():
-            if (witnesses := self._witnesses.get(key)) is None:
+    def _note_witnesses(self, look: _Look, scaling: Scaling, numbers: list[Any]) -> None:
+        self._witnesses[look.keys[0]] = _Witnesses(scaling, look.norms(numbers))
+
+    def _look(self, leaves: Sequence[Leaf], *others: Leaf) -> _Look | None:
+        """At the witnesses for these leaves, and at the others. None if there is no witness."""
+        keys = [key for key in dict.fromkeys(tuple(leaf.optimizers) for leaf in leaves) if key in self._watched]
+        witnesses = [leaf for key in keys for leaf in self._watched[key]]
+        return _Look.at(keys, list(dict.fromkeys([*witnesses, *others]))) if keys else None
+
+    def _still_scaled(self, keys: list[_Key], now: dict[Leaf, float]) -> Scaling | None:
+        """Whether the gradients are about as large as they were with the factor, whatever was called."""
+        for key in keys:
+            if (witnesses := self._witnesses.get(key)) is None or not witnesses.norms:
                 continue
-            now, least = _norms(list(witnesses.norms)), max(1 / 16, 4 / witnesses.scaling.factor)
+            least = max(1 / 16, 4 / witnesses.scaling.factor)
             if all(least <= now.get(leaf, 0) / norm <= 1.01 for leaf, norm in witnesses.norms.items()):
-                return witnesses
+                return witnesses.scaling
             del self._witnesses[key]
         return None
 
@@ -201,11 +230,11 @@ class Scalers(Sensor):
     def applying(self, optimizer: Any, update: Update) -> None:
         record = update.optimizer
         # Others may unscale inside their step.
-        if self._witnesses and record.is_builtin and getattr(optimizer, "grad_scale", None) is None:
+        if self._watched and record.is_builtin and getattr(optimizer, "grad_scale", None) is None:
             self._check_applied(record.leaves, record, update.stack)
 
     def written(self, write: Write, sources: tuple[Value, ...]) -> None:
-        if self._witnesses and not self._is_factor_known and write.leaf and any(map(FROM_GRADIENT.on, sources)):
+        if self._watched and not self._is_factor_known and write.leaf and any(map(FROM_GRADIENT.on, sources)):
             steps = [update for update, _ in self.threads.current.steps.values()]
             if not (steps and private.unscales_itself(steps[-1].optimizer.live())):
                 self._check_applied(
@@ -213,47 +242,61 @@ class Scalers(Sensor):
                 )
 
     def _check_applied(self, leaves: Sequence[Leaf], optimizer: Optimizer | None, stack: Stack) -> None:
-        if witnesses := self._still_scaled(leaves):
-            self._witnesses = {key: each for key, each in self._witnesses.items() if each is not witnesses}
-            since_update = []
-            for call in reversed(self._calls):
-                if call.method == "update":
-                    break
-                since_update.append(call)
-            unscaling = (each for each in since_update if each.method == "unscale_" and each.optimizer is optimizer)
-            self.outlet.emit(ScaledApplied(witnesses.scaling, optimizer, stack, next(unscaling, None)))
+        if (look := self._look(leaves)) is None:
+            return
+        self._watched = {key: each for key, each in self._watched.items() if key not in look.keys}
+        since_update = takewhile(lambda call: call.method != "update", reversed(self._calls))
+        unscaling = (each for each in since_update if each.method == "unscale_" and each.optimizer is optimizer)
+        self.readings.ask(look.scalars, self._judge_applied, look, optimizer, stack, next(unscaling, None))
+
+    def _judge_applied(
+        self, look: _Look, optimizer: Optimizer | None, stack: Stack, unscaling: ScalerCall | None, numbers: list[Any]
+    ) -> None:
+        if scaling := self._still_scaled(look.keys, look.norms(numbers)):
+            self.outlet.emit(ScaledApplied(scaling, optimizer, stack, unscaling))
 
     def clipping(self, clip: Clip) -> None:
-        witnesses = self._still_scaled(clip.leaves)
-        self._clip = (clip, witnesses, _norms([clip.leaves[0], clip.leaves[-1]])) if witnesses else None
+        look = self._look(clip.leaves, *clip.leaves[:1], *clip.leaves[-1:]) if self._watched else None
+        self._clip = (clip, look) if look else None
 
     def grads_clipped(self, leaves: Sequence[Leaf]) -> None:
         if self._clip is not None:
-            (clip, witnesses, before), self._clip = self._clip, None
-            self._compare(clip, witnesses.scaling, before)
+            (clip, before), self._clip = self._clip, None
+            self._compare(clip, before)
 
     def writing(self, tensor: Any, write: Write) -> None:
-        leaf = GRADIENT_OF.on(write.aliases[0]) if self._witnesses and write.op in CLAMPING_IN_PLACE else None
-        witnesses = self._still_scaled([leaf]) if leaf else None
-        self._clamped = (witnesses.scaling, leaf, _norms([leaf])) if leaf and witnesses else None
+        leaf = GRADIENT_OF.on(write.aliases[0]) if self._watched and write.op in CLAMPING_IN_PLACE else None
+        look = self._look([leaf], leaf) if leaf else None
+        self._clamped = (leaf, look) if leaf and look else None
 
     def called(self, name: str, value: Value, args: Any, kwargs: Any) -> None:
         if self._clamped is not None:
-            (scaling, leaf, before), self._clamped = self._clamped, None
+            (leaf, before), self._clamped = self._clamped, None
             bounds = [abs(each) for each in (*args, *kwargs.values()) if isinstance(each, int | float)]
             clip = Clip(name, value.stack, (leaf,), max(bounds, default=math.nan), value.clock, value.step)
-            self._compare(clip, scaling, before)
+            self._compare(clip, before)
 
-    def _compare(self, clip: Clip, scaling: Scaling, before: dict[Leaf, float]) -> None:
+    def _compare(self, clip: Clip, before: _Look) -> None:
+        scalars = [*before.scalars, *_Look.at(before.keys, before.leaves).scalars]
+        self.readings.ask(scalars, self._judge_clip, clip, before, self._is_factor_known)
+
+    def _judge_clip(self, clip: Clip, look: _Look, is_factor_known: bool, numbers: list[Any]) -> None:
         """Say how much the clip has shrunk scaled gradients. What is left of them still carries the factor."""
-        shrinkage = max((before[leaf] / norm for leaf, norm in _norms(list(before)).items()), default=1.0)
-        for key in {tuple(leaf.optimizers) for leaf in clip.leaves} & self._witnesses.keys():
-            self._witnesses[key] = _Witnesses(scaling, _norms(list(self._witnesses[key].norms)))
-        self._witnesses = {key: each for key, each in self._witnesses.items() if each.norms}
-        self.outlet.emit(ScaledClipped(scaling, clip, shrinkage, self._is_factor_known))
+        before, after = look.norms(numbers[: len(look.leaves)]), look.norms(numbers[len(look.leaves) :])
+        if (scaling := self._still_scaled(look.keys, before)) is None:
+            return
+        ends = {clip.leaves[0], clip.leaves[-1]} & before.keys() & after.keys()
+        for key in self._witnesses.keys() & look.keys:
+            left = self._witnesses[key].norms.keys() & after.keys()
+            self._witnesses[key] = _Witnesses(scaling, {leaf: after[leaf] for leaf in left})
+        shrinkage = max((before[leaf] / after[leaf] for leaf in ends), default=1.0)
+        self.outlet.emit(ScaledClipped(scaling, clip, shrinkage, is_factor_known))
 
     def window_ended(self) -> None:
-        self._witnesses, self._odd, self._inner, self._factor = {}, {}, None, math.nan
+        self._watched, self._odd, self._inner = {}, {}, None
+        if self._calls:
+            # In its turn, after the answers that need the factor.
+            self.readings.ask([None], self._note_factor, None)
 
     def failing(self, error: BaseException, failure: Failure) -> None:
         if self._calls:

@@ -34,7 +34,8 @@ def _at(culprit: Culprit) -> str:
     values = culprit.values
     if values is None:
         return ""
-    share = f"{values.count:,} of {values.total:,} elements"
+    count = "some" if values.count is None else f"{values.count:,}"
+    share = f"{count} of {values.total:,} elements"
     if culprit.was_handed:
         return f", because an input holds {values.value} in {share}"
     return f" {'for' if values.value[0].isalpha() else 'at'} {values.value}, in {share}"

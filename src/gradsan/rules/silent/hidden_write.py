@@ -4,9 +4,9 @@ import math
 from gradsan.findings.graph import Saved
 from gradsan.findings.model import Finding
 from gradsan.history.events import Update, Write
-from gradsan.history.evidence import ChangedSave
+from gradsan.history.evidence import ChangedSave, SavesCompared
 from gradsan.history.failures import Overwritten
-from gradsan.history.values import Backward, Stack, Value
+from gradsan.history.values import Stack, Value
 from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
 from gradsan.rules.raised.saved_tensor_modified import (
     saving_words,
@@ -30,7 +30,7 @@ class HiddenWrite(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._told: set[Stack] = set()
-        # By the line that wrote. They wait for the end of their pass, since several nodes may have saved one tensor.
+        # By the line that wrote. They wait for the rest of their pass, since several nodes may have saved one tensor.
         self._changes: dict[Stack, list[ChangedSave]] = {}
 
     @handles(ChangedSave)
@@ -39,11 +39,8 @@ class HiddenWrite(Detector):
         if written_at not in self._told:
             self._changes.setdefault(written_at, []).append(event)
 
-    @handles(Backward)
-    def pass_ended(self, backward: Backward) -> None:
-        self.finish()
-
-    def finish(self) -> None:
+    @handles(SavesCompared)
+    def compared(self, event: SavesCompared) -> None:
         changes, self._changes = self._changes, {}
         self._told.update(changes)
         for events in changes.values():

@@ -73,9 +73,8 @@ class FrozenChanges(Detector):
                 self._moving.review(suspect)
 
     def _judge(self, suspect: _Moving) -> Finding | None:
-        leaves = list(suspect.checksums)
-        sums = zip(leaves, suspect.checksums.values(), self.context.live.checksums(leaves), strict=True)
-        if all(old == new for _, old, new in sums):
+        leaves = suspect.checksums.changes(self.context.live)
+        if not any(leaves.values()):
             return None
         if suspect.freeze is not None:
             return self._tell_idle(suspect, suspect.freeze)
@@ -146,7 +145,7 @@ class FrozenChanges(Detector):
     def _judge_scaled(self, suspect: Repeated[FrozenScaled]) -> Finding | None:
         leaf, stack, live = suspect.first.leaf, suspect.first.stack, self.context.live
         # The factor may be 1, and the freeze may have been for a step or two.
-        if self._before_scaling.get(leaf) in (None, *live.checksums([leaf])) or live.is_trainable(leaf):
+        if not self._before_scaling.changes(live).get(leaf) or live.is_trainable(leaf):
             return None
         name = leaves_words([leaf], self.context)
         story = Story(NAME, f"the optimizer decays {name}, which is frozen", stack, int(suspect.seen_step), "warning")

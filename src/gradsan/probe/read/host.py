@@ -1,0 +1,66 @@
+"""Brings numbers to the host, which is the only thing that makes gradsan wait for a device."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsan.probe import private
+
+_WORD = torch.int32
+# Each dtype travels as one of these, which `array` knows by these codes. Apple's GPUs have no float64 to widen to.
+_CODES = {torch.float32: "f", torch.float64: "d", torch.int64: "q"}
+
+
+def is_on_host(tensor: Any) -> bool:
+    """Whether reading it waits for nothing."""
+    return bool(tensor.is_cpu)
+
+
+def fetch(scalars: Sequence[Tensor | None]) -> list[Any]:
+    """The scalars as numbers, with one transfer for each device. None stays None, and a complex number is its size."""
+    batches: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+    for at, scalar in enumerate(scalars):
+        if scalar is not None:
+            batches.setdefault(scalar.device, {}).setdefault(scalar.dtype, []).append(at)
+    numbers: list[Any] = [None] * len(scalars)
+    for device, batch in batches.items():
+        with private.unobserved(), _allowed_to_wait(device):
+            rows = _transfer([_widened(torch.stack([scalars[at] for at in places])) for places in batch.values()])  # type: ignore[misc]
+        for (dtype, places), row in zip(batch.items(), rows, strict=True):
+            for at, number in zip(places, row, strict=True):
+                numbers[at] = bool(number) if dtype is torch.bool else number
+    return numbers
+
+
+def _widened(row: Tensor) -> Tensor:
+    row = row.abs() if row.is_complex() else row
+    return row if row.dtype in _CODES else row.float() if row.is_floating_point() else row.long()
+
+
+def _transfer(rows: list[Tensor]) -> list[Sequence[Any]]:
+    if len(rows) == 1:
+        return [rows[0].tolist()]
+    words = [row.view(_WORD) for row in rows]
+    arrived, start = array("i", torch.cat(words).tolist()), 0
+    found: list[Sequence[Any]] = []
+    for row, part in zip(rows, words, strict=True):
+        found.append(array(_CODES[row.dtype], arrived[start : start + len(part)].tobytes()))
+        start += len(part)
+    return found
+
+
+@contextmanager
+def _allowed_to_wait(device: torch.device) -> Iterator[None]:
+    """A program may have CUDA warn or raise at each wait, to find its own."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

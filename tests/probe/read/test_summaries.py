@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
-from gradsan.probe.read.summaries import fetch, nonfinite_among, summarize
+from gradsan.probe.read import host
+from gradsan.probe.read.host import fetch
+from gradsan.probe.read.summaries import flagged, nonfinite_among, summarize, totals_of
 
 
 def test_each_measure():
@@ -34,16 +35,19 @@ def test_a_sum_that_overflows_is_not_taken_for_an_infinity():
     assert nonfinite_among([large, None, torch.tensor(math.nan), torch.ones(2), large * 2]) == [2, 4]
 
 
-def test_many_scalars_take_one_read_for_each_dtype():
-    reads = []
+@pytest.mark.parametrize("is_on_host", [True, False])
+def test_a_total_is_finite_if_its_tensor_is(monkeypatch, is_on_host):
+    monkeypatch.setattr(host, "is_on_host", lambda tensor: is_on_host)
+    large, hole = torch.full((8,), 60_000, dtype=torch.float16), torch.tensor([1, math.nan, 2], requires_grad=True)
+    tensors = [large, hole, None, -2 * large, torch.ones(0), torch.ones(2, device="meta"), hole * 1j, torch.arange(3)]
+    assert flagged(fetch(totals_of(tensors))) == [1, 3, 6]
 
-    class Reads(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            reads.extend({func.__name__} & {"item", "tolist"})
-            return func(*args, **(kwargs or {}))
 
-    numbers = [1, 0.5, 2**60 + 1, 1.5] * 25
-    scalars = list(map(torch.tensor, numbers))
-    with Reads():
-        assert fetch(scalars) == numbers
-    assert reads == ["tolist", "tolist"]
+def test_many_scalars_of_any_dtypes_take_one_read(monkeypatch):
+    reads, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(tensor) or tolist(tensor))
+    dtypes = {True: torch.bool, -3: torch.int8, 0.5: torch.bfloat16, 2**60 + 1: torch.int64, 0.1: torch.float64}
+    scalars = [None, torch.tensor(-math.inf), *(torch.tensor(number, dtype=dtype) for number, dtype in dtypes.items())]
+    numbers = fetch(scalars * 20)
+    assert (numbers, len(reads)) == ([None, -math.inf, *dtypes] * 20, 1)
+    assert numbers[2] is True

@@ -73,6 +73,14 @@ class Walk:
 
 
 @dataclass(slots=True)
+class Loss:
+    """What is known of the roots of a close pass."""
+
+    # None until it has been read, which for all but a step's first pass on a device is after the pass.
+    is_finite: bool | None = None
+
+
+@dataclass(slots=True)
 class Pass:
     """A backward pass while it runs. In a light step it has an empty walk, which a sensor may replace."""
 
@@ -81,6 +89,7 @@ class Pass:
     walk: Walk
     # What to do if it ends without an error.
     endings: list[Callable[[], None]] = field(default_factory=list)
+    loss: Loss = field(default_factory=Loss)
 
 
 def children_of(node: Any) -> list[Any]:
@@ -131,6 +140,11 @@ def walk_whole(roots: Iterable[Any], limit: float = math.inf) -> Walk:
     return Walk(dict.fromkeys(nodes), accumulators, sorted(numbers.values(), reverse=True))
 
 
+def keep_safe_to_free(nodes: Iterable[Any]) -> None:
+    """For nodes that were touched outside a whole walk."""
+    add_joints(filter(_needs_joint, nodes))
+
+
 def _needs_joint(node: Any) -> bool:
     number = sequence_of(node)
     below = (sequence_of(child) for child in children_of(node) if child is not None and type(child) is not ACCUMULATOR)
@@ -166,5 +180,5 @@ def _walk_in_order(roots: list[Any], most: int) -> Walk:
                 continue
             depths[child] = depth + 1
     if len(nodes) > SEGMENT:
-        add_joints(filter(_needs_joint, nodes))
+        keep_safe_to_free(nodes)
     return walk

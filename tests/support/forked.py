@@ -131,7 +131,7 @@ def run_command(command, *, watched=True, flags=()):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         launcher = [sys.executable, "-m", "gradsan", "run", "--json", str(report), *flags, "--"] if watched else []
-        env = {**os.environ, "PYTHONPATH": RANKS_PATH}
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [RANKS_PATH, os.environ.get("PYTHONPATH")]))}
         done = subprocess.run([*launcher, *command], cwd=folder, env=env, capture_output=True, text=True, timeout=400)
         stored = read_report(report) if watched else None
         return Outcome(

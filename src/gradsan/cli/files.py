@@ -10,7 +10,7 @@ import click
 from gradsan.common.errors import InputError
 from gradsan.findings.baseline import compare_with_baseline
 from gradsan.findings.report import Report
-from gradsan.findings.storage import check_writable, read_report, write_report, write_text
+from gradsan.findings.storage import check_writable, is_device, read_report, write_report, write_text
 
 _FORMATS = {"json": "JSON", "html": "one offline HTML page", "sarif": "SARIF 2.1.0"}
 
@@ -43,6 +43,11 @@ class ReportFiles:
         baseline = flags.pop("baseline")
         return cls(targets, baseline and read_report(baseline))
 
+    def keep_current(self, report: Report) -> None:
+        """Write an unfinished report. A pipe gets only the last one, and only that one's failures are told."""
+        files = {name: path for name, path in self.targets.items() if not is_device(path) and not _is_stream(path)}
+        ReportFiles(files, self.baseline).complete(report)
+
     def complete(self, report: Report) -> list[InputError]:
         """Compare with the baseline, and write each file that can be written."""
         if self.baseline is not None:
@@ -54,6 +59,11 @@ class ReportFiles:
             except InputError as error:
                 errors.append(error)
         return errors
+
+
+def _is_stream(path: Path) -> bool:
+    """As `/dev/stdout` is, also when it leads to a file. Replacing that file would cut the program's output off."""
+    return path.parts[1:2] in {("dev",), ("proc",)} and path.is_symlink()
 
 
 def _write(report: Report, name: str, path: Path) -> None:

@@ -3,6 +3,7 @@
 from gradsan.cli.output import Output
 from gradsan.findings.merge import identity
 from gradsan.findings.model import Finding
+from gradsan.findings.ranges import rank_words
 from gradsan.findings.report import Report
 from gradsan.render.excerpt import location
 from gradsan.render.terminal import finding_lines, remark, report_lines
@@ -39,7 +40,7 @@ class LiveDisplay:
             elif now.severity != shown.severity:
                 news = f"is now {'an' if now.severity == 'error' else 'a'} {now.severity}: {now.message}"
             elif final and len(now.ranks) > len(shown.ranks):
-                news = f"was found on ranks {', '.join(map(str, now.ranks))}"
+                news = f"was found on {rank_words(now.ranks)}"
             else:
                 continue
             self._output.write([remark(f"{shown.severity}[{shown.rule}] at {location(shown.cause)} {news}")])

@@ -40,7 +40,8 @@ def run(command: list[str], pdb: bool, watch_steps: tuple[int, int] | None, **fl
     output = Output(sys.stderr, config.color)
     display = LiveDisplay(output)
     settings = config.settings(pdb=pdb, watch_steps=watch_steps)
-    report = supervise(command, settings, on_findings=display.update, complete=with_changes)
+    save = reports.keep_current if reports.targets else None
+    report = supervise(command, settings, on_findings=display.update, on_report=save, complete=with_changes)
     errors = reports.complete(report)
     for error in errors:
         output.write([remark(f"error: {error}")])

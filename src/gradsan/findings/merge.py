@@ -3,8 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from gradsan.findings.divergence import compare_ranks, jobs_of
+from gradsan.findings.filters import is_silenced
 from gradsan.findings.model import Coverage, Finding
 from gradsan.findings.report import Report
+from gradsan.findings.traces import RULE, restored, shortened
+from gradsan.settings import Settings
 
 _ORDER = {"error": 0, "warning": 1, "note": 2}
 
@@ -36,10 +40,24 @@ def merge_coverage(parts: Iterable[Coverage]) -> Coverage:
 
 def merge_reports(reports: Sequence[Report]) -> Report:
     """Combine reports, such as one from each node of a job. The command and status are the first failure's."""
+    traces = [trace for report in reports for trace in restored(report.traces)]
+    findings = [finding for report in reports for finding in report.findings]
+    problems = [problem for report in reports for problem in report.problems]
+    if any(len({trace.rank for trace in ranks}) < len(ranks) for ranks in jobs_of(traces).values()):
+        traces = []
+        problems.append("the same rank is in several reports, so ranks were compared only within each report")
+    elif len(reports) > 1 and traces:
+        # One machine alone may have seen too little to name the cause, or all the ranks that differ.
+        findings = [each for report in reports for each in report.findings if each.rule != RULE or not report.traces]
+        found = compare_ranks(traces, "ended" if all(report.is_whole_run for report in reports) else "cut short")
+        findings += [finding for finding in found if not is_silenced(finding, Settings())]
     return replace(
         next((report for report in reports if report.exit_status), reports[0]),
-        findings=merge_findings(finding for report in reports for finding in report.findings),
+        unfinished=any(report.unfinished for report in reports),
+        stopped=any(report.stopped for report in reports),
+        findings=merge_findings(findings),
         coverage=merge_coverage(report.coverage for report in reports),
         processes=[process for report in reports for process in report.processes],
-        problems=list(dict.fromkeys(problem for report in reports for problem in report.problems)),
+        problems=list(dict.fromkeys(problems)),
+        traces=shortened(traces),
     )

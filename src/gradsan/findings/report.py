@@ -5,6 +5,7 @@ from typing import Literal
 
 from gradsan._version import __version__
 from gradsan.findings.model import Coverage, Finding, Severity
+from gradsan.findings.traces import Trace
 
 FORMAT = 1
 
@@ -39,11 +40,21 @@ class Report:
     # The program's own; minus the signal's number if one ended it.
     exit_status: int = 0
     timed_out: bool = False
+    # The run was still going when this was written, or was told to end, as at a time limit.
+    unfinished: bool = False
+    # `--steps` ended the program.
+    stopped: bool = False
     findings: list[Finding]
     coverage: Coverage = field(default_factory=Coverage)
     processes: list[Process] = field(default_factory=list)
     # Failures of gradsan itself.
     problems: list[str] = field(default_factory=list)
+    # One for each rank that trained, `shortened`.
+    traces: list[Trace] = field(default_factory=list)
+
+    @property
+    def is_whole_run(self) -> bool:
+        return not (self.exit_status or self.unfinished or self.stopped or self.timed_out)
 
     def fails(self, fail_on: FailOn) -> bool:
         return any(finding.severity in _FAILING[fail_on] and finding.is_new is not False for finding in self.findings)

@@ -17,7 +17,7 @@ def check_writable(path: Path) -> None:
             raise InputError(f"cannot write {path}: it is a folder")
         if path.exists() and not os.access(path, os.W_OK):
             raise InputError(f"cannot write {path}: Permission denied")
-        if not _is_device(path):
+        if not is_device(path):
             tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
@@ -30,7 +30,7 @@ def write_report(report: Report, path: Path) -> None:
 def write_text(text: str, path: Path) -> None:
     """Replace the file in one move, so that no reader sees half a report."""
     try:
-        if _is_device(path):
+        if is_device(path):
             path.write_text(text, "utf-8", "backslashreplace")
             return
         target = Path(os.path.realpath(path))
@@ -65,6 +65,6 @@ def read_report(path: Path) -> Report:
         raise InputError(f"{path} is a damaged report: {error}") from None
 
 
-def _is_device(path: Path) -> bool:
+def is_device(path: Path) -> bool:
     """A pipe or the like, which is written to and never replaced."""
     return path.exists() and not path.is_file()

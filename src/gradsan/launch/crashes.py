@@ -6,6 +6,7 @@ import traceback
 
 from gradsan.findings.model import Finding
 from gradsan.findings.report import Crash
+from gradsan.findings.traces import Trace
 from gradsan.launch.sink import SpoolSink
 from gradsan.probe.python.tracebacks import chain_of
 from gradsan.session.watcher import Watcher
@@ -20,10 +21,15 @@ _MAY_BE_GRADIENTS = re.compile(r"(?i)(\b|_|is)(nans?|inf|infinity|finite|grad|gr
 
 
 class ProcessWatcher(Watcher):
+    is_supervised = True
+
     def __init__(self, settings: Settings, sink: SpoolSink) -> None:
         super().__init__(settings, sink, sink.wait_until_shown)
         self._spool = sink
         self._has_autograd_raised = False
+
+    def shared(self, trace: Trace) -> None:
+        self._spool.share(trace)
 
     def explained(self, error: BaseException, findings: list[Finding]) -> None:
         super().explained(error, findings)

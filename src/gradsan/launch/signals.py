@@ -30,6 +30,8 @@ class SignalRelay:
     def __init__(self) -> None:
         self._pending: list[int] = []
         self.received = False
+        # As by a scheduler at the time limit.
+        self.is_terminated = False
         self._previous: dict[int, Any] = {}
         self._witness: subprocess.Popen[bytes] | None = None
 
@@ -72,6 +74,7 @@ class SignalRelay:
     def _hold(self, number: int, _frame: FrameType | None) -> None:
         self._pending.append(number)
         self.received = True
+        self.is_terminated |= number == signal.SIGTERM
 
     def _group_was_signalled(self) -> bool:
         if self._witness is None:

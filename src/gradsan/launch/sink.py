@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 from gradsan.findings.model import Coverage, Finding
 from gradsan.findings.report import Crash
+from gradsan.findings.traces import Trace
 
 _LONGEST_WAIT = 10.0
 
@@ -32,6 +33,9 @@ class SpoolSink:
 
     def crashed(self, crash: Crash) -> None:
         self._append(crash=asdict(crash))
+
+    def share(self, trace: Trace) -> None:
+        self._append(trace=trace)
 
     def wait_until_shown(self) -> None:
         """The supervisor removes this file once it has printed what came before it."""

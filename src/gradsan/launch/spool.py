@@ -1,22 +1,26 @@
 """The supervisor's end of the spool: follow the files that the watched processes write."""
 
 import json
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradsan.findings.merge import merge_findings
 from gradsan.findings.model import Coverage, Finding
 from gradsan.findings.report import Crash, Process
+from gradsan.findings.traces import Trace
 
 
 @dataclass
 class _Record:
-    """One line: coverage, a crash, a finding under its key, or a key alone to withdraw it."""
+    """One line: coverage, a crash, news of a trace, a finding under its key, or a key alone to withdraw it."""
 
     pid: int
     rank: int | None
     coverage: Coverage | None = None
     crash: Crash | None = None
+    trace: Trace | None = None
     key: str = ""
     finding: Finding | None = None
     if_fatal: bool = False
@@ -27,6 +31,8 @@ class _Stream:
     offset: int = 0
     process: Process | None = None
     records: dict[str, _Record] = field(default_factory=dict)
+    # One for each default group that the process has been in.
+    traces: list[Trace] = field(default_factory=list)
 
 
 class Spool:
@@ -51,9 +57,18 @@ class Spool:
     def processes(self) -> list[Process]:
         return [stream.process for stream in self._streams.values() if stream.process]
 
-    def findings(self, *, failed: bool | None) -> list[Finding]:
+    def traces(self) -> list[Trace]:
+        """By job and rank. A launcher may start the same job several times, so each start gets a number."""
+        starts: Counter[tuple[str, int, int]] = Counter()
+        traces = []
+        for trace in (trace for stream in self._streams.values() for trace in stream.traces):
+            starts[key := (trace.job, trace.world, trace.rank)] += 1
+            traces.append(replace(trace, job=f"{trace.job}#{starts[key]}"))
+        return sorted(traces, key=lambda trace: (trace.job, trace.rank))
+
+    def findings(self, *, failed: bool | None, others: Iterable[Finding] = ()) -> list[Finding]:
         """The merged findings. `failed` is None while the program runs: what depends on its end is left out."""
-        found = []
+        found = list(others)
         for stream in self._streams.values():
             for record in stream.records.values():
                 if record.finding is None or (record.if_fatal and failed is None):
@@ -105,12 +120,19 @@ class Spool:
             process.coverage = record.coverage
         elif record.crash is not None:
             process.crash = record.crash
+        elif record.trace is not None:
+            # A trace begins with a record that has no lists.
+            if record.trace.acts is None:
+                stream.traces.append(record.trace)
+            elif stream.traces:
+                stream.traces[-1].extend(record.trace)
         elif record.finding is None:
             stream.records.pop(record.key, None)
         else:
             record.rank = process.rank
-            if steps := record.finding.watch_steps:
-                record.finding.notes.append(
-                    f"to confirm what is inferred: gradsan run --watch-steps {steps} {self._program}"
-                )
+            self.offer_confirmation(record.finding)
             stream.records[record.key] = record
+
+    def offer_confirmation(self, finding: Finding) -> None:
+        if steps := finding.watch_steps:
+            finding.notes.append(f"to confirm what is inferred: gradsan run --watch-steps {steps} {self._program}")

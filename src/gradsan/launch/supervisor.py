@@ -15,9 +15,9 @@ from typing import IO
 
 from gradsan.common import debug
 from gradsan.common.errors import InputError
-from gradsan.findings.merge import merge_coverage
 from gradsan.findings.model import Finding
 from gradsan.findings.report import Report
+from gradsan.launch.progress import Follower, Reporter
 from gradsan.launch.signals import SignalRelay
 from gradsan.launch.spool import Spool
 from gradsan.settings import Settings
@@ -42,6 +42,7 @@ def supervise(
     stderr: Stream = None,
     timeout: float | None = None,
     on_findings: Callable[[list[Finding]], None] | None = None,
+    on_report: Callable[[Report], object] | None = None,
     complete: Callable[[Finding], Finding] = lambda finding: finding,
     interruptible: bool = False,
 ) -> Report:
@@ -50,7 +51,8 @@ def supervise(
     `env` adds to our environment. The streams are inherited unless given; to capture one, pass a file, not a pipe.
     `enter` is called in the new process first. `spool_in` is a folder that the program and we will both see.
     After `timeout` seconds the program is terminated. `on_findings` gets all findings established so far,
-    whenever the program has written something. `complete` is applied to each finding of the report.
+    whenever the program has written something. `on_report` gets an unfinished report now and then, in case we are
+    killed. `complete` is applied to each finding of a report.
     Raises InputError if the command cannot be started. With `interruptible`, raises KeyboardInterrupt
     once the program has ended if a signal came meanwhile.
     """
@@ -74,6 +76,8 @@ def supervise(
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
         spool = Spool(Path(folder), shlex.join(command[1:] if command[0] == sys.executable else ["--", *command]))
+        reporter = Reporter(command, settings, spool, complete)
+        follower = Follower(reporter, on_findings, on_report)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         timed_out = False
         # `child.wait` with a timeout polls, and would notice the end up to 50 ms late.
@@ -83,13 +87,12 @@ def supervise(
             while not ended.is_set() and not (timed_out := time.monotonic() > deadline):
                 signals.relay(child)
                 waiting = list(Path(folder).glob("*.waiting"))
-                if spool.poll() and on_findings:
-                    try:
-                        on_findings(spool.findings(failed=None))
-                    except Exception as error:  # our bug must not end the user's run
-                        debug.swallow("showing findings", error)
-                        spool.problems.append(f"stopped showing findings during the run: {error!r}")
-                        on_findings = None
+                try:
+                    follower.poll(is_ending=signals.is_terminated)
+                except Exception as error:  # our bug must not end the user's run
+                    debug.swallow("showing findings", error)
+                    spool.problems.append(f"stopped showing findings during the run: {error!r}")
+                    follower = Follower(reporter, None, None)
                 for path in waiting:
                     path.unlink()
                 ended.wait(_POLL_SECONDS)
@@ -99,16 +102,7 @@ def supervise(
         if interruptible and signals.received:
             raise KeyboardInterrupt
         spool.poll()
-        processes = spool.processes()
-        return Report(
-            command=list(command),
-            exit_status=status,
-            timed_out=timed_out,
-            findings=list(map(complete, spool.findings(failed=status != 0))),
-            coverage=merge_coverage(process.coverage for process in processes),
-            processes=processes,
-            problems=spool.problems,
-        )
+        return reporter.final(status, timed_out=timed_out, unfinished=signals.is_terminated)
 
 
 def _environment(spool: str, settings: Settings, extra: Mapping[str, str]) -> dict[str, str]:

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Container, Iterator
 
 from gradsan.common.units import counted
+from gradsan.findings.divergence import missing_ranks
 from gradsan.findings.merge import identity
 from gradsan.findings.model import Coverage, Finding, Remedy
+from gradsan.findings.ranges import rank_words
 from gradsan.findings.report import Report
 from gradsan.render.excerpt import location, story
 from gradsan.render.text import Line, plain, short_path
@@ -53,7 +55,9 @@ def summary_lines(report: Report) -> list[Line]:
     """What was found, and how much of the run that speaks for."""
     if not report.processes and not report.findings:
         reason = "no process imported torch, or Python ran with -I, -E, -S, a replaced PYTHONPATH or is older than 3.11"
-        if report.exit_status:
+        if report.unfinished and not report.exit_status:
+            reason = "the report is unfinished, and gradsan had not attached to the program yet"
+        elif report.exit_status:
             reason = "the program ended before gradsan attached to it"
         return [remark("nothing was checked" + ("" if report.problems else f": {reason}"))]
     coverage = report.coverage
@@ -61,13 +65,18 @@ def summary_lines(report: Report) -> list[Line]:
     if coverage.backward_passes:
         seen = checked_words(coverage)
         working = sum(process.coverage.backward_passes > 0 for process in report.processes)
-        seen += f", in {working} processes" if working > 1 else ""
+        seen += f", in {working:,} processes" if working > 1 else ""
     lines = [remark(f"{found_words(report.findings)}; {seen}{_ending(report)}")]
     if any(finding.is_new is not None for finding in report.findings):
         new = [location(finding.cause) for finding in report.findings if finding.is_new]
         lines.append(remark(f"not in the baseline: {', '.join(new)}" if new else "nothing is new against the baseline"))
     if coverage.unseen:
         lines.append(remark(f"not seen: {'; '.join(coverage.unseen)}"))
+    if missing := missing_ranks(report.traces):
+        how = "to compare the ranks of several machines, give all their reports to `gradsan report`"
+        lines.append(remark(f"no weights were seen of {rank_words(missing)}; {how}"))
+    if report.unfinished and report.exit_status >= 0:
+        lines.append(remark(f"the report is unfinished: it covers the run's first {counted(coverage.steps, 'step')}"))
     return lines
 
 
@@ -128,18 +137,8 @@ def whereabouts(finding: Finding) -> str:
     if finding.step is not None:
         parts.append(f"step {finding.step}")
     if finding.ranks:
-        parts.append(("rank " if len(finding.ranks) == 1 else "ranks ") + _ranges(finding.ranks))
+        parts.append(rank_words(finding.ranks))
     return ", ".join(parts)
-
-
-def _ranges(numbers: list[int]) -> str:
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
 
 
 def _labelled(label: str, text: str, role: str) -> Iterator[Line]:

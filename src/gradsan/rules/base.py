@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Any, Protocol, TypeVar
 
 from gradsan.findings.model import Finding
+from gradsan.findings.traces import Trace
 from gradsan.history.failures import Failure
 from gradsan.history.log import History
 from gradsan.history.values import Leaf, Value
@@ -50,6 +51,8 @@ class Context:
     report: Callable[[Finding], None]
     # Takes back a finding that later steps disproved.
     withdraw: Callable[[Finding], None]
+    # Hands the news of this rank's trace to whoever compares the ranks.
+    share: Callable[[Trace], None] = lambda trace: None
 
 
 def handles(*records: type) -> Callable[[Handler], Handler]:
@@ -117,6 +120,8 @@ class Rule:
     sensors: tuple[str, ...] = ()
     # The field of `Settings` that switches it on, if it is off by default.
     opt_in: str = ""
+    # Whether it compares ranks. Then it runs only under a supervisor, and once the process is one of several ranks.
+    between_ranks: bool = False
     # Other rules whose findings its detector may report.
     also_reports: tuple[str, ...] = ()
     # Rules whose warning on the same expression as one of its findings has the same cause, and is dropped.

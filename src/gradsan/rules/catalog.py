@@ -45,6 +45,7 @@ _MODULES = (
     "update.wrong_mode",
     "update.wrong_sharing",
     "update.nonfinite_value",
+    "update.rank_divergence",
     "raised.unexplained",
 )
 _ALL: list[Rule] = [import_module(f"gradsan.rules.{module}").RULE for module in _MODULES]

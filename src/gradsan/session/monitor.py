@@ -5,16 +5,18 @@ import threading
 import time
 from collections import deque
 from operator import methodcaller
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from gradsan.common import debug
 from gradsan.findings.model import Coverage, Finding
+from gradsan.findings.traces import Trace
 from gradsan.history.events import StepEnded, Update
 from gradsan.history.failures import Failure
 from gradsan.history.log import History
 from gradsan.history.values import Backward
+from gradsan.probe import private_distributed
 from gradsan.probe.core import SENSOR_PACKAGE, Probe
 from gradsan.probe.python.tracebacks import chain_of, drop_detours
 from gradsan.probe.read.leaves import LiveLeaves
@@ -22,7 +24,7 @@ from gradsan.probe.record.failures import Failures
 from gradsan.probe.state.names import Names
 from gradsan.probe.state.threads import Threads
 from gradsan.rules import catalog
-from gradsan.rules.base import Context
+from gradsan.rules.base import Context, Rule
 from gradsan.rules.detectors import Detectors
 from gradsan.session.schedule import WINDOW, Schedule
 from gradsan.session.verdicts import Token, Verdicts, key_of, token_of
@@ -35,6 +37,10 @@ _EARLY_PASSES = 20
 
 class Subscriber(Protocol):
     verdicts: Verdicts
+    # Whether its traces reach someone who can compare them with other ranks'.
+    is_supervised: bool
+
+    def shared(self, trace: Trace) -> None: ...
 
     def explained(self, error: BaseException, findings: list[Finding]) -> None: ...
 
@@ -53,7 +59,7 @@ class Monitor:
         self._is_sampling = not settings.every_step
         self._threads, self._tier = self.probe.part(Threads), self.probe.tier
         names, live = self.probe.part(Names), self.probe.part(LiveLeaves)
-        self._context = Context(self.history, names, live, self._report, self._withdraw)
+        self._context = Context(self.history, names, live, self._report, self._withdraw, self._share)
         self.detectors = Detectors(self._context, self.broke)
         self._needed: set[str] = set()
         self._explained: deque[Token] = deque(maxlen=32)
@@ -65,12 +71,32 @@ class Monitor:
         """Start the detectors and sensors that it needs and that do not run yet."""
         self.subscribers.append(subscriber)
         for rule in catalog.needed_for(settings):
-            if rule.name not in self._needed:
+            if rule.name not in self._needed and (subscriber.is_supervised or not rule.between_ranks):
                 self._needed.add(rule.name)
-                if rule.detector:
-                    self.detectors.add(rule.name, rule.detector)
-                self.probe.add_sensors(*rule.sensors)
+                if not rule.between_ranks or private_distributed.has_peers():
+                    self._start(rule)
+                elif private_distributed.groups_module() is not None:
+                    self.probe.guard.install("ranks", self._start_with_group, rule)
         debug.log(f"watching {sys.orig_argv} with PyTorch {torch.__version__}, {settings}")
+
+    def _start(self, rule: Rule) -> None:
+        if rule.detector:
+            self.detectors.add(rule.name, rule.detector)
+        self.probe.add_sensors(*rule.sensors)
+
+    def _start_with_group(self, rule: Rule) -> None:
+        """A process without peers pays nothing for the rule."""
+
+        def regroup(original: Any, args: Any, kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if args and args[0] is not None and args[0].size() > 1:
+                self.probe.guard.run(self._start, rule)
+
+        self.probe.patches.intercept(private_distributed.groups_module(), private_distributed.GROUP_CHANGE, regroup)
+
+    def _share(self, trace: Trace) -> None:
+        for subscriber in self.subscribers:
+            subscriber.shared(trace)
 
     def concerns(self, error: BaseException, *, in_backward: bool = False) -> bool:
         said = f"{type(error).__name__} {error.args[:1]}"

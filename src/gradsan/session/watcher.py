@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any
 
 from gradsan.findings.model import Coverage, Finding, Sink
+from gradsan.findings.traces import Trace
 from gradsan.probe import private
 from gradsan.probe.guard import say_missing
 from gradsan.probe.hooks.mode_scope import is_forked_loader_worker
@@ -37,6 +38,8 @@ def _break_in_program() -> None:
 
 
 class Watcher:
+    is_supervised = False
+
     def __init__(self, settings: Settings, sink: Sink, wait_until_shown: Callable[[], None] = lambda: None) -> None:
         # The debugger's prompt should come below the finding.
         self._settings, self._sink, self._wait_until_shown = settings, sink, wait_until_shown
@@ -90,6 +93,9 @@ class Watcher:
         if self._settings.pdb and finding.severity == "error" and not self._has_error and self._monitor is not None:
             self._has_error = True
             self._monitor.probe.part(Requests).extend([self._wait_until_shown, _break_in_program])
+
+    def shared(self, trace: Trace) -> None:
+        """This rank has more to be compared with the others."""
 
     def stepped(self, steps: int) -> None:
         if steps == self.last_step:

@@ -77,6 +77,10 @@ CRITERIA = name_set("""
 """)
 # What passes a loss on as a term of a weighted sum.
 LINEAR = ADDING | SUBTRACTING | SCALING | CONVERSIONS | ALIASES | name_set("neg mean sum stack cat clone")
+# Each element of their arguments is still one element of the result, perhaps scaled.
+KEEPING_ELEMENTS = (LINEAR - {"mean", "sum"}) | name_set("""
+    copy_ __setitem__ concat concatenate flatten_dense_tensors true_divide __truediv__ __rmul__
+""")
 HOOKING = name_set("register_hook retain_grad")
 AUTOGRAD_PROPERTIES = name_set("get.grad set.grad delete.grad set.data set.requires_grad")
 IN_PLACE_OPERATORS = name_set("""

@@ -1,0 +1,113 @@
+"""Turns what the spool holds into a report, while the program runs and at its end."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gradsan.findings.divergence import Progress, compare_ranks
+from gradsan.findings.filters import is_silenced
+from gradsan.findings.merge import identity, merge_coverage
+from gradsan.findings.model import Finding
+from gradsan.findings.report import Report
+from gradsan.findings.traces import shortened
+from gradsan.launch.spool import Spool
+from gradsan.settings import Settings
+
+# The supervisor shares its cores with the program, so it rests this many times as long as a chore took.
+_REST = 50
+
+
+@dataclass
+class Chore:
+    """Work that is repeated when there is news, but not too often."""
+
+    seconds: float
+    is_wanted: bool = False
+    _due: float = 0.0
+
+    def run(self, work: Callable[[], object], *, is_urgent: bool = False) -> None:
+        if is_urgent or (self.is_wanted and time.monotonic() >= self._due):
+            began, self.is_wanted = time.process_time(), False
+            work()
+            self._due = time.monotonic() + max(self.seconds, min(_REST * (time.process_time() - began), 60))
+
+
+@dataclass
+class Reporter:
+    command: Sequence[str]
+    settings: Settings
+    spool: Spool
+    complete: Callable[[Finding], Finding]
+    _divergences: list[Finding] = field(default_factory=list)
+
+    def compare(self, progress: Progress = "running") -> None:
+        found = compare_ranks(self.spool.traces(), progress)
+        self._divergences = [finding for finding in found if not is_silenced(finding, self.settings)]
+        for finding in self._divergences:
+            self.spool.offer_confirmation(finding)
+
+    def findings(self, *, failed: bool | None = None) -> list[Finding]:
+        return self.spool.findings(failed=failed, others=self._divergences)
+
+    def so_far(self) -> Report:
+        """What stands if the supervisor is killed now."""
+        report = self._report(unfinished=True)
+        report.findings = list(map(self.complete, self.findings()))
+        return report
+
+    def final(self, status: int, *, timed_out: bool, unfinished: bool) -> Report:
+        report = self._report(unfinished=unfinished)
+        report.exit_status, report.timed_out = status, timed_out
+        self.compare("ended" if report.is_whole_run else "cut short")
+        report.findings = list(map(self.complete, self.findings(failed=status != 0)))
+        return report
+
+    def _report(self, *, unfinished: bool) -> Report:
+        processes = self.spool.processes()
+        coverage = merge_coverage(process.coverage for process in processes)
+        return Report(
+            command=list(self.command),
+            unfinished=unfinished,
+            stopped=self.settings.steps is not None and coverage.steps >= self.settings.steps,
+            findings=[],
+            coverage=coverage,
+            processes=processes,
+            problems=self.spool.problems,
+            traces=shortened(self.spool.traces()),
+        )
+
+
+class Follower:
+    """Passes the news on while the program runs."""
+
+    def __init__(
+        self,
+        reporter: Reporter,
+        on_findings: Callable[[list[Finding]], None] | None,
+        on_report: Callable[[Report], object] | None,
+    ) -> None:
+        self._reporter, self._on_findings, self._on_report = reporter, on_findings, on_report
+        # The first report replaces that of an earlier run.
+        self._comparing, self._saving = Chore(1.0), Chore(2.0, is_wanted=True)
+        self._saved: set[object] = set()
+        self._was_ending = False
+
+    def poll(self, *, is_ending: bool) -> None:
+        """`is_ending`: the supervisor was told to end, so it may be killed before the program has."""
+        reporter, has_news = self._reporter, self._reporter.spool.poll()
+        if not (self._on_findings or self._on_report):
+            return
+        is_urgent, self._was_ending = is_ending and not self._was_ending, is_ending
+        self._saving.is_wanted |= has_news or self._comparing.is_wanted
+        self._comparing.is_wanted |= has_news
+        has_news |= self._comparing.is_wanted
+        self._comparing.run(lambda: reporter.compare("cut short" if is_ending else "running"), is_urgent=is_urgent)
+        findings = reporter.findings() if has_news else None
+        if findings is not None:
+            alarms: set[object] = {identity(finding) for finding in findings if finding.severity != "note"}
+            is_urgent, self._saved = is_urgent or alarms != self._saved, alarms
+        # Saved first, so that a finding on the screen is also in the files.
+        if save := self._on_report:
+            self._saving.run(lambda: save(reporter.so_far()), is_urgent=is_urgent)
+        if findings is not None and self._on_findings:
+            self._on_findings(findings)

@@ -1,0 +1,72 @@
+"""Checksums that tell whether two ranks hold the same bits. They stay on their device until they are fetched."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsan.history.values import Leaf
+from gradsan.probe import private, private_distributed
+from gradsan.probe.read.summaries import fetch
+from gradsan.probe.state.tensors import is_readable
+
+# Up to this size each position has a factor of its own. In a plain sum, Adam's equal steps up and down could cancel.
+_WEIGHTED = 1 << 16
+_BITS = {1: torch.uint8, 2: torch.int16}
+_PRIME = 2_147_483_647
+
+Row = dict[Leaf, Tensor]
+
+
+def _local(tensor: Any) -> Tensor | None:
+    """This rank's values. None if they are unreadable, or one term of a sum over ranks."""
+    layout = private_distributed.layout_of(tensor)
+    if tensor is None or (layout and any(placement.is_partial() for placement in layout[1])):
+        return None
+    local: Tensor = private.local_part(tensor)
+    return local if is_readable(local) and local.numel() and not local.is_complex() else None
+
+
+class Checksums:
+    def __init__(self) -> None:
+        self._factors: dict[tuple[Any, int], Tensor] = {}
+
+    def of(self, tensors: Iterable[tuple[Leaf, Any]]) -> Row:
+        with private.unobserved():
+            return {leaf: self._checksum(local) for leaf, tensor in tensors if (local := _local(tensor)) is not None}
+
+    def _checksum(self, tensor: Tensor) -> Tensor:
+        bits = tensor.detach().reshape(-1).contiguous().view(_BITS.get(tensor.element_size(), torch.int32))
+        if (size := len(bits)) <= _WEIGHTED:
+            bits = bits * self._factors_for(bits.device, size)
+        return bits.sum(dtype=torch.int32)
+
+    def _factors_for(self, device: Any, size: int) -> Tensor:
+        if (device, size) not in self._factors:
+            if size == _WEIGHTED:
+                spread = (torch.arange(1, size + 1, device=device) * 48_271 % _PRIME).square() % _PRIME
+                self._factors[device, size] = spread.int() | 1
+            else:
+                self._factors[device, size] = self._factors_for(device, _WEIGHTED)[:size]
+        return self._factors[device, size]
+
+
+def norms_of(tensors: Iterable[tuple[Leaf, Any]]) -> Row:
+    """As the bits of a float32, so that they travel with the checksums."""
+    with private.unobserved():
+        chosen = ((leaf, _local(tensor)) for leaf, tensor in tensors)
+        return {
+            leaf: torch.linalg.vector_norm(local, dtype=None if local.element_size() > 4 else torch.float32)
+            .float()
+            .view(torch.int32)
+            for leaf, local in chosen
+            if local is not None and local.is_floating_point() and local.element_size() > 1
+        }
+
+
+def fetch_rows(rows: Sequence[Row]) -> list[dict[Leaf, int]]:
+    """Waits for the device once."""
+    with private.unobserved():
+        numbers = iter(fetch([number for row in rows for number in row.values()]))
+    return [{leaf: next(numbers) & 0xFFFFFFFF for leaf in row} for row in rows]

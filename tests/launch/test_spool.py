@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from forked import RANKS_PATH
+from forked import ranks_path
 
 WORKER = """
     import sys, torch, torch.distributed as dist, torch.multiprocessing as mp
@@ -29,7 +29,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.
 @pytest.mark.parametrize("how", ["torchrun", pytest.param("spawn", marks=pytest.mark.slow), "fork"])
 def test_same_fault_on_two_ranks_is_one_finding(project, how):
     project.write("train.py", WORKER)
-    project.env["PYTHONPATH"] = RANKS_PATH
+    project.env["PYTHONPATH"] = ranks_path()
     args = [*TORCHRUN, "train.py"] if how == "torchrun" else ["train.py", how, (project.folder / "store").as_uri()]
     done = project.run("--", sys.executable, *args)
     found = [(row["rule"], row["severity"], row["cause"]["line"], row["ranks"]) for row in project.report["findings"]]

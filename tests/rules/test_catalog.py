@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from forked import run_file, write_program
+from forked import run_example, write_program
 from rules_page import manual
 
 from gradsan.rules.catalog import RULES
@@ -14,13 +14,17 @@ from gradsan.rules.catalog import RULES
 
 @pytest.mark.parametrize("name", RULES)
 def test_the_faulty_example_triggers_the_rule(name, tmp_path):
-    outcome = run_file(write_program(tmp_path, textwrap.dedent(RULES[name].faulty)), check_functions=True)
+    outcome = run_example(
+        RULES[name], write_program(tmp_path, textwrap.dedent(RULES[name].faulty)), check_functions=True
+    )
     assert [finding.rule for finding in outcome.alarms] == [name], outcome.stderr
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_the_repaired_example_is_clean(name, tmp_path):
-    outcome = run_file(write_program(tmp_path, textwrap.dedent(RULES[name].repaired)), check_functions=True)
+    outcome = run_example(
+        RULES[name], write_program(tmp_path, textwrap.dedent(RULES[name].repaired)), check_functions=True
+    )
     assert (outcome.status, outcome.findings) == (0, []), outcome.stderr
 
 

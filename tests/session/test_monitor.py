@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from forked import run_file, write_program
+from forked import run_example, run_file, write_program
 
 from gradsan.api import Watch
 from gradsan.rules.catalog import RULES
@@ -33,13 +33,15 @@ def test_a_deselected_rule_loads_no_sensor(tmp_path, settings, sensors):
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_works_with_only_the_sensors_that_it_names(tmp_path, name):
     path = write_program(tmp_path, RULES[name].faulty)
-    alone, together = (run_file(path, check_functions=True, select=select).alarms for select in ((name,), ()))
+    alone, together = (
+        run_example(RULES[name], path, check_functions=True, select=select).alarms for select in ((name,), ())
+    )
     assert alone == together != []
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_an_ignored_fault_does_not_come_back_under_another_name(tmp_path, name):
-    assert run_file(write_program(tmp_path, RULES[name].faulty), ignore=(name,)).alarms == []
+    assert run_example(RULES[name], write_program(tmp_path, RULES[name].faulty), ignore=(name,)).alarms == []
 
 
 def test_an_inner_watch_starts_the_sensors_that_it_needs():

@@ -8,8 +8,11 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from gradsan.findings.model import Finding
 from gradsan.findings.storage import read_report
@@ -31,6 +34,7 @@ class Outcome:
     stderr: str
     findings: list[Finding]
     coverage: object = None
+    report: object = None
 
     @property
     def alarms(self):
@@ -121,17 +125,85 @@ def marked_lines(path):
     return [number for number, line in enumerate(path.read_text().splitlines(), 1) if line.endswith("# guilty")]
 
 
-def run_ranks(path, *, watched=True, flags=()):
-    """Through the real launcher and torchrun."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    return run_command([*command, "--nproc-per-node", "2", str(path)], watched=watched, flags=flags)
+def _rank(path, rank, count, settings, folder):
+    import torch.distributed as dist
+
+    from gradsan.launch.crashes import ProcessWatcher
+    from gradsan.launch.sink import SpoolSink
+
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    os.chdir(folder)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    sys.argv, sys.path[0], sys.dont_write_bytecode = [path], str(Path(path).parent), True
+    # Unlike a port, a file is this test's own. The sitecustomize in RANKS_PATH explains the pause.
+    init, destroy = dist.init_process_group, dist.destroy_process_group
+    dist.init_process_group = partial(init, init_method=f"file://{folder}/store", rank=rank, world_size=count)
+    dist.destroy_process_group = lambda: (time.sleep(0.3), destroy())
+    watcher, status, error = ProcessWatcher(settings or Settings(), SpoolSink(f"{folder}/spool")), 0, None
+    if settings:
+        watcher.start()
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = path
+    try:
+        exec(compile(Path(path).read_text(), path, "exec"), vars(main))
+    except SystemExit as stop:
+        status = stop.code or 0
+    except Exception as raised:
+        status, error = 1, raised
+        sys.excepthook(type(error), error, error.__traceback__)
+    watcher.stop(error)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def run_ranks(path, *, watched=True, flags=(), count=None, **settings):
+    """Each rank is a fork, which saves the seconds that torchrun and three imports of torch take."""
+    from gradsan.launch.progress import Reporter
+    from gradsan.launch.spool import Spool
+    from gradsan.repair.suggest import with_changes
+
+    label = Path(path).with_name("case.toml")
+    asked = label.exists() and re.search(r"--nproc-per-node (\d+)", label.read_text())
+    count = count or (int(asked[1]) if asked else 2)
+    settings = Settings(**{"check_functions": "--check-functions" in flags, **settings})
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "spool").mkdir()
+        arguments = [(str(path), rank, count, watched and settings, folder) for rank in range(count)]
+        ranks = [_context.Process(target=_rank, args=each) for each in arguments]
+        for rank in ranks:
+            rank.start()
+        deadline = time.monotonic() + 200
+        while (alive := [rank for rank in ranks if rank.is_alive()]) and time.monotonic() < deadline:
+            alive[0].join(0.1)
+            if any(rank.exitcode for rank in ranks):  # the others may be waiting for it
+                deadline = min(deadline, time.monotonic() + 10)
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+        status = next((rank.exitcode for rank in ranks if rank.exitcode), 0)
+        spool = Spool(Path(folder, "spool"))
+        spool.poll()
+        report = Reporter([], settings, spool, with_changes).final(status, timed_out=False, unfinished=False)
+        out, err = (Path(folder, name).read_text() for name in ("out", "err"))
+        return Outcome(status, out, err, report.findings, report.coverage, report)
+
+
+def run_example(rule, path, **settings):
+    """One side of a rule's example, on two ranks if it needs them."""
+    return (run_ranks if rule.between_ranks else run_file)(path, **settings)
+
+
+def ranks_path():
+    return os.pathsep.join(filter(None, [RANKS_PATH, os.environ.get("PYTHONPATH")]))
 
 
 def run_command(command, *, watched=True, flags=()):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         launcher = [sys.executable, "-m", "gradsan", "run", "--json", str(report), *flags, "--"] if watched else []
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [RANKS_PATH, os.environ.get("PYTHONPATH")]))}
+        env = {**os.environ, "PYTHONPATH": ranks_path()}
         done = subprocess.run([*launcher, *command], cwd=folder, env=env, capture_output=True, text=True, timeout=400)
         stored = read_report(report) if watched else None
         return Outcome(

@@ -19,7 +19,7 @@ _EXAMINED = 3
 # While the program runs, weights have to differ for so many steps. Local SGD may wait for the longer time.
 _PATIENCE, _LOCAL_PATIENCE = 32, 1000
 # What local SGD looks like until it first averages.
-_LOCAL = {"local", "bypass", "skipped", "hook"}
+_LOCAL = {"local", "skipped", "hook"}
 
 _Key = tuple[str, str, int]
 
@@ -118,7 +118,7 @@ def _findings(found: list[tuple[Drift, Cause, list[int]]], progress: Progress) -
 
 def _severity(drifts: list[Drift], cause: Cause, progress: Progress) -> Severity | None:
     steps = drifts[0].latest[0].step - drifts[0].step
-    if progress == "running" and steps < _PATIENCE:
+    if progress == "running" and steps < (_LOCAL_PATIENCE if cause.kind == "bypass" else _PATIENCE):
         return None
     # Adding a rank's own perturbation and taking it off again leaves a difference in the last bits.
     if cause.kind in {"write", "edit", "use", "unknown"} and all(drift.may_be_rounding for drift in drifts):

@@ -169,9 +169,8 @@ def tell(drifts: Sequence[Drift], cause: Cause, others: Sequence[int], severity:
     reason, label, related, advice = STORIES.get(cause.kind) or STORIES["unknown"]
     place = cause.act.place if cause.act else side.weight.made_at
     place = place if cause.is_proved else replace(place, inferred=True)
-    label += (
-        "" if cause.only_on is None else f" on rank {ranks[cause.only_on]}, but not on rank {ranks[not cause.only_on]}"
-    )
+    if cause.only_on is not None:
+        label += f" on rank {ranks[cause.only_on]}, but not on rank {ranks[1 - cause.only_on]}"
     events = [Event(place, label)]
     if cause.act and cause.act.related and related and cause.act.related != cause.act.place:
         events.insert(int(cause.kind in {"no-sync", "local"}), Event(cause.act.related, related))

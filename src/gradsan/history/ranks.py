@@ -83,3 +83,12 @@ class HeldBack:
     # The call that switched the reduction off, and that of the step.
     switch: Stack
     stack: Stack
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Resharded:
+    """`fully_shard` has replaced a parameter."""
+
+    old: Leaf
+    new: Leaf
+    stack: Stack

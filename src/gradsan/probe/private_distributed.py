@@ -1,8 +1,12 @@
 """The private APIs of `torch.distributed` that gradsan relies on."""
 
+import os
+import re
 import sys
 from typing import Any
 
+from gradsan.findings.ranges import pack
+from gradsan.history.ranks import Joined
 from gradsan.probe import private
 
 # Modules, and what is patched in them.
@@ -54,3 +58,54 @@ def layout_of(tensor: Any) -> tuple[Any, Any] | None:
 def gathered_parameter(sharding: Any) -> Any:
     """What stands in for one of FSDP's sharded parameters in forward and backward."""
     return getattr(sharding, "_unsharded_param", None)
+
+
+class Groups:
+    """Knows which ranks a process group or a DTensor spans. Holds no group, since that would delay its end."""
+
+    def __init__(self) -> None:
+        self._ranks: dict[int, str] = {}
+        self._replicas: dict[object, str] = {}
+
+    def forget(self) -> None:
+        self._ranks, self._replicas = {}, {}
+
+    @staticmethod
+    def membership() -> Joined:
+        """Machines may know the first one by different addresses, so only the port names the job."""
+        module, point = groups_module(), meeting_point()
+        point = re.split("[:/]", point.partition("?")[0])[-1] or os.environ.get("MASTER_PORT", "")
+        return Joined(
+            f"{os.environ.get('TORCHELASTIC_RUN_ID', '')}:{point}", module.get_rank(), module.get_world_size()
+        )
+
+    def ranks_of(self, group: Any) -> str:
+        """Empty for a group that `torch.distributed` does not know."""
+        ranks = members().get(group)
+        return "" if ranks is None else self._packed(ranks)
+
+    def _packed(self, ranks: Any) -> str:
+        key = hash((id(ranks), len(ranks), next(iter(ranks), 0), next(reversed(ranks), 0)))
+        return self._ranks.get(key) or self._ranks.setdefault(key, pack(ranks))
+
+    def collectives(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for group, ranks in members().items():
+            packed = self._packed(ranks)
+            counts[packed] = counts.get(packed, 0) + collectives_of(group)
+        return counts
+
+    def replicas_of(self, tensor: Any) -> str | None:
+        """The ranks that hold the same part of a DTensor. Empty if no other can, and None if its mesh does not tell."""
+        layout = layout_of(tensor)
+        if layout is None:
+            return None
+        mesh, placements = layout
+        key = hash(mesh), placements
+        if key not in self._replicas:
+            with private.unobserved():
+                place = zip(placements, mesh.get_coordinate() or (), strict=False)
+                ranks = mesh.mesh[tuple(slice(None) if each.is_replicate() else at for each, at in place)]
+                self._replicas[key] = pack(map(int, ranks.flatten())) if ranks.numel() > 1 else ""
+        is_whole = mesh.size() == groups_module().get_world_size()
+        return self._replicas[key] or ("" if is_whole else None)

@@ -46,11 +46,11 @@ def test_layers_skipped_at_random_are_not_to_be_removed(tmp_path):
                 self.head = nn.Linear(4, 1)
             def forward(self, x):
                 for layer in self.layers:
-                    if self.training and random.random() < 0.1:
+                    if self.training and random.random() < 0.1:  # guilty
                         continue
                     x = x + layer(x)
                 return self.head(x)
-        model = nn.parallel.DistributedDataParallel(Net())  # guilty
+        model = nn.parallel.DistributedDataParallel(Net())
         opt = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(20):
             opt.zero_grad()

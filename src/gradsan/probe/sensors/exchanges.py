@@ -21,9 +21,9 @@ from gradsan.history.values import FROM_GRADIENT, GRADIENT_OF, Backward, Leaf, S
 from gradsan.probe import private, private_distributed
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
+from gradsan.probe.private_distributed import Groups
 from gradsan.probe.python.patches import Patches
 from gradsan.probe.sensor import Sensor
-from gradsan.probe.state.groups import Groups
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors, gradient_of, is_readable, size_of, tensors_in
 from gradsan.probe.state.threads import Threads
@@ -192,9 +192,9 @@ def _numel(leaf: Leaf) -> int:
 def _spans(tensors: list[tuple[Leaf, Any]]) -> _Spans:
     spans: _Spans = {}
     for leaf, tensor in tensors:
-        if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
-            if is_readable(local := private.local_part(tensor)):
-                spans.setdefault(private.storage_of(local), []).append((local.data_ptr(), leaf))
+        local = private.local_part(tensor)
+        if local is not None and not torch.nn.parameter.is_lazy(local) and is_readable(local):
+            spans.setdefault(private.storage_of(local), []).append((local.data_ptr(), leaf))
     return spans
 
 

@@ -1,7 +1,7 @@
-"""Takes checksums of the weights and their gradients, for the supervisor to compare between ranks."""
+"""Takes checksums of the weights and their gradients, and notes the optimizers' options, to compare between ranks."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,17 +9,18 @@ import torch
 
 from gradsan.history.events import Update
 from gradsan.history.log import History
-from gradsan.history.ranks import Declared, Exchanged, Fingerprint, Fingerprints, Sampled
-from gradsan.history.values import Backward, Leaf
+from gradsan.history.ranks import Acted, Declared, Exchanged, Fingerprint, Fingerprints, Sampled
+from gradsan.history.values import Backward, Leaf, Stack
 from gradsan.probe import private, private_distributed
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
+from gradsan.probe.private_distributed import Groups
 from gradsan.probe.python.patches import Patches
 from gradsan.probe.read.fingerprints import Checksums, Row, fetch_rows, norms_of
+from gradsan.probe.record.taps import Taps
 from gradsan.probe.sensor import Sensor
-from gradsan.probe.state.groups import Groups
-from gradsan.probe.state.tensors import Tensors, gradient_of
+from gradsan.probe.state.tensors import Tensors, gradient_of, groups_of
 from gradsan.probe.state.threads import Threads
 from gradsan.probe.state.tier import Tier
 
@@ -37,6 +38,7 @@ class WeightFingerprints(Sensor):
     history: History
     outlet: Outlet
     patches: Patches
+    taps: Taps
     tensors: Tensors
     threads: Threads
     tier: Tier
@@ -57,6 +59,31 @@ class WeightFingerprints(Sensor):
     def install(self) -> None:
         self.patches.intercept(private_distributed.groups_module(), private_distributed.GROUP_CHANGE, self._regroup)
         self.patches.intercept(torch.nn.parallel.DistributedDataParallel, "__init__", self._wrap)
+        schedulers = torch.optim.lr_scheduler
+        kinds = [kind for kind in vars(schedulers).values() if isinstance(kind, type) and "step" in vars(kind)]
+        stepped = [(kind, "step") for kind in kinds if issubclass(kind, schedulers.LRScheduler)]
+        self.taps.add(stepped, self._schedule)
+        self.taps.add([(torch.optim.Optimizer, "load_state_dict")], self._load)
+        self.taps.add([(torch.optim.Optimizer, "add_param_group")], self._build)
+
+    def _schedule(self, name: str, stack: Stack, args: Any, kwargs: Any) -> None:
+        if self.tier.is_close:
+            self._tell("schedule", getattr(args[0], "optimizer", None), stack)
+
+    def _load(self, name: str, stack: Stack, args: Any, kwargs: Any) -> None:
+        self._tell("state", args[0], stack)
+
+    def _build(self, name: str, stack: Stack, args: Any, kwargs: Any) -> Callable[[Any], None]:
+        def built(_: Any) -> None:
+            numbers = [each for group in groups_of(args[0])[-1:] for each in group.values() if type(each) is float]
+            self._tell("optimizer", args[0], stack, " ".join(map(repr, numbers)))
+
+        return built
+
+    def _tell(self, kind: str, optimizer: Any, stack: Stack, detail: str = "") -> None:
+        record = self.history.optimizers.get(id(optimizer))
+        if record is not None and record.live() is optimizer:
+            self.outlet.emit(Acted(kind, record.leaves, stack, detail))
 
     def _regroup(self, original: Any, args: Any, kwargs: Any) -> Any:
         self.guard.run(self._leave)

@@ -30,6 +30,7 @@ from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass, Walk
 from gradsan.probe.listener import Outlet
 from gradsan.probe.read.leaves import LiveLeaves
+from gradsan.probe.record.shards import Shards
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors, gradient_of
@@ -47,6 +48,7 @@ class Gradients(Sensor):
     history: History
     live: LiveLeaves
     outlet: Outlet
+    shards: Shards
     stacks: Stacks
     tensors: Tensors
     threads: Threads
@@ -56,6 +58,9 @@ class Gradients(Sensor):
     # What the last record of each kind said. A loop over the parameters would repeat it for each.
     _read: Sequence[Backward] = ()
     _cleared: object = None
+
+    def install(self) -> None:
+        self.shards.install()
 
     def catch_up(self) -> None:
         """Go by what the leaves and optimizers show now."""
@@ -172,6 +177,7 @@ class Gradients(Sensor):
                 self._apply([leaf], write.caller, write.stack)
 
     def applying(self, optimizer: Any, update: Update) -> None:
+        self.shards.applying(update)
         leaves = [leaf for leaf in update.optimizer.leaves if getattr(leaf.tensor(), "grad", None) is not None]
         self._apply(leaves, update.optimizer, update.stack)
 

@@ -14,9 +14,9 @@ from gradsan.probe import private, private_distributed
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
+from gradsan.probe.private_distributed import Groups
 from gradsan.probe.python.patches import Patches
 from gradsan.probe.sensor import Sensor
-from gradsan.probe.state.groups import Groups
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors
 from gradsan.probe.state.tier import Tier

@@ -49,8 +49,8 @@ def is_readable(tensor: Any) -> bool:
 
 
 def values_of(leaf: Leaf) -> Any:
-    """A leaf's `.data`, or None if it is unreadable. It keeps the memory even if another thread replaces it."""
-    tensor = leaf.tensor()
+    """This rank's part of a leaf's `.data`, or None if unreadable. It keeps the memory if a thread replaces it."""
+    tensor = private.local_part(leaf.tensor())
     return tensor.data if tensor is not None and is_readable(tensor) else None
 
 
@@ -84,6 +84,8 @@ class Tensors:
         self.history = history
         # Called for each new value that has a marked input.
         self._on_marked = on_marked
+        # By its id, each tensor that stands in for a sharded parameter in forward and backward, and that parameter.
+        self._stand_ins: dict[int, tuple[Handle, Leaf]] = {}
 
     def known(self, tensor: Any) -> Value | None:
         value = self.history.values.get(id(tensor))
@@ -134,11 +136,23 @@ class Tensors:
 
     def known_leaf(self, tensor: Any) -> Leaf | None:
         leaf = self.history.leaves.get(id(tensor))
-        return leaf if leaf is not None and leaf.tensor() is tensor else None
+        if leaf is not None and leaf.tensor() is tensor:
+            return leaf
+        stand_in = self._stand_ins.get(id(tensor))
+        return stand_in[1] if stand_in is not None and stand_in[0]() is tensor else None
+
+    def stand_in(self, tensor: Any, leaf: Leaf) -> None:
+        """From now on the tensor counts as this leaf, whose `.grad` is where its gradients end up."""
+        if self.known_leaf(tensor) is not leaf:
+            self.history.leaves.pop(id(tensor), None)
+            self._stand_ins[id(tensor)] = Handle(tensor), leaf
+            self.note(tensor, UNSEEN, (), ()).leaf = leaf
 
     def leaf_of(self, tensor: Any, made_at: Stack = ()) -> Leaf:
         leaf = self.history.leaves.get(id(tensor))
         if leaf is None or leaf.tensor() is not tensor:
+            if self._stand_ins and (sharded := self.known_leaf(tensor)):
+                return sharded
             leaf = Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor), made_at, self.history.step)
             leaf.made_clock = self.history.tick()
             self.history.leaves[id(tensor)] = leaf

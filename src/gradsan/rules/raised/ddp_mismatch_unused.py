@@ -76,6 +76,7 @@ def _tell_left_out(story: Story, model: Replicated, unused: list[Leaf], own: lis
     elif use is not None:
         _tell_dropped(story, model, use)
     elif was_reached or (condition and alike):
+        story.finding.cause = condition.inferred().place if condition else story.finding.cause
         story.then(model.stack, _EXPECTS)
         story.then(condition.inferred() if condition else (), "this skips them in some steps")
         _suggest_searching(story, model, "they are unused in some steps only, so")

@@ -13,7 +13,8 @@ from gradsan.history.values import Applied, Backward, Leaf, Optimizer, Stack
 from gradsan.rules.base import Context, RepairCheck, Rule, handles
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import leaves_words
-from gradsan.rules.silent.not_optimized_frozen import FrozenByMistake, explain
+from gradsan.rules.silent.not_optimized_frozen import explain
+from gradsan.rules.silent.not_optimized_shards import ShardsLeftOut
 from gradsan.rules.silent.not_optimized_steps import (
     AT_EXIT,
     NAME,
@@ -48,7 +49,7 @@ class _Dropped(Suspect):
     was_used: bool = False
 
 
-class NotOptimized(FrozenByMistake):
+class NotOptimized(ShardsLeftOut):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._groups = Suspects[LeftOut](self, self._judge)
@@ -145,6 +146,8 @@ class NotOptimized(FrozenByMistake):
         updated = {dropped.latest.leaf.made_at for dropped in self._dropped.values()}
         if not leaves or any(leaf.made_at in updated or leaf in self._diverted for leaf in leaves):
             return None
+        if late := self.tell_sharded_late(leaves, group.backward):
+            return late
         if group.rebuilds >= AT_EXIT - 1:
             return None if group.was_used else tell_rebuilt(group)
         if Checksums({x: total for x, total in group.checksums.items() if not _is_tended(x)}).may_have_changed(live):
@@ -254,7 +257,8 @@ RULE = Rule(
         The rule also warns of an optimizer that holds another model than the one that runs, or only frozen
         parameters; of one that gets gradients and never steps; and of one that stops stepping, for 30 passes and four
         times its longest wait, while the backward that fed it goes on. An optimizer that is given no parameters at all
-        is an error.
+        is an error. Under FSDP2 it warns of an optimizer that was built before `fully_shard`, and of
+        `set_requires_gradient_sync(False)` that is never taken back.
 
         Two things that may be meant get a note: a layer that a sweep over the model leaves frozen at its random initial
         values, and a test of the parameters' names that matches none, so that it freezes or thaws nothing.

@@ -188,6 +188,6 @@ RULE = Rule(
         if it is a plain tensor whose gradients never agreed. `gradsan.watch()` sees one process, and compares nothing.
     """,
     detector=RankTrace,
-    sensors=("gradients", "fingerprints", "reductions", "exchanges", "rank_options"),
+    sensors=("gradients", "fingerprints", "reductions", "exchanges"),
     between_ranks=True,
 )

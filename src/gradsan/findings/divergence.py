@@ -9,7 +9,7 @@ from gradsan.findings.drift_causes import Cause, cause_of
 from gradsan.findings.drift_story import tell
 from gradsan.findings.drifts import Drift, Moment, Side, differs_now, drift_of, moments
 from gradsan.findings.model import Finding, Severity
-from gradsan.findings.ranges import pack
+from gradsan.findings.ranges import pack, unpack
 from gradsan.findings.traces import Trace
 
 # Whether the program still runs, was stopped or failed, or has run to its end.
@@ -116,14 +116,24 @@ def _findings(found: list[tuple[Drift, Cause, list[int]]], progress: Progress) -
         yield tell(drifts, cause, sorted(set().union(*(ranks for *_, ranks in group))), severity)
 
 
+def _is_kept_apart(side: Side) -> bool:
+    """Whether the program also leaves the weight out when it broadcasts the others, as for an expert of its own."""
+    broadcasts = [act for act in side.trace.acts or () if act.kind == "broadcast"]
+    return bool(broadcasts) and not any(side.position in unpack(act.weights) for act in broadcasts)
+
+
 def _severity(drifts: list[Drift], cause: Cause, progress: Progress) -> Severity | None:
     steps = drifts[0].latest[0].step - drifts[0].step
     if progress == "running" and steps < (_LOCAL_PATIENCE if cause.kind == "bypass" else _PATIENCE):
         return None
-    # Adding a rank's own perturbation and taking it off again leaves a difference in the last bits.
+    if 2 * sum(drift.has_returned for drift in drifts) >= len(drifts):
+        return None
+    # Some kernels add in another order each time.
     if cause.kind in {"write", "edit", "use", "unknown"} and all(drift.may_be_rounding for drift in drifts):
         return None
     if cause.kind == "outside" and any("," in drift.sides[0].weight.description for drift in drifts):
         return "note"  # Whole layers may be a head of the rank's own.
+    if cause.kind == "left-out" and _is_kept_apart(drifts[0].sides[0]):
+        return "note"
     may_be_local = cause.kind in _LOCAL and progress != "ended" and steps < _LOCAL_PATIENCE
     return "note" if may_be_local else "warning"

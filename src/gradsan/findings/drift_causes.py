@@ -28,12 +28,17 @@ class Cause:
 
 def cause_of(drift: Drift) -> Cause:
     starts = drift.agreed or (None, None)
-    ours, theirs = (side.acts(*span) for side, *span in zip(drift.sides, starts, drift.parted, strict=True))
+    ours, theirs = (side.acts(start, end) for side, start, end in zip(drift.sides, starts, drift.parted, strict=True))
     both = ours, theirs
-    if drift.agreed is None and drift.parted[0].passes == 0:
-        return _at_start(both)
+    if drift.agreed is None and not _last(ours, "step", *_PASSES):
+        is_late = drift.sides[0].weight.basis == "ddp" and not _last(ours, "wrap", "replicate")
+        return Cause("late", None) if is_late else _at_start(both)
+    if not drift.is_dated and (cause := _in_light_steps(drift, both)):
+        return cause
     cause = (None if drift.same("applied") else _in_gradients(drift, both)) or _in_update(drift, both)
-    if cause is None:
+    # What only one rank was seen to do, the other may have done in a light step.
+    if cause is None or (cause.only_on is not None and not drift.is_dated and cause.kind not in _UNREDUCED):
+        ours = drift.sides[0].acts(None, drift.parted[0])
         fallback = _last(ours, "use" if drift.same("computed") is False else "step") or _last(ours, "step", *_PASSES)
         cause = Cause("use" if fallback and fallback.kind == "use" else "unknown", fallback, is_proved=False)
     return cause
@@ -77,6 +82,19 @@ def _at_start(both: Sequence[list[Act]]) -> Cause:
     return cause or Cause("start", None)
 
 
+def _in_light_steps(drift: Drift, both: Sequence[list[Act]]) -> Cause | None:
+    """Code that runs for the first time is always seen, and steps are always counted."""
+    for side, acts in enumerate(both):
+        known = {_site(act) for act in drift.sides[1 - side].trace.acts or ()}
+        if new := _last([act for act in acts if _site(act) not in known], "write", "edit", "state"):
+            return Cause(f"{new.kind} on some", new, only_on=side)
+    before = [sample.step for sample in drift.agreed] if drift.agreed else [0, 0]
+    ours, theirs = (sample.step - step for sample, step in zip(drift.parted, before, strict=True))
+    side = int(theirs > ours)
+    step = _last(drift.sides[side].acts(None, drift.parted[side]), "step")
+    return Cause("step on some", step, is_proved=False, only_on=side) if step and ours != theirs else None
+
+
 def _in_gradients(drift: Drift, both: Sequence[list[Act]]) -> Cause | None:
     """The gradients that were applied differ, or are unknown."""
     computed, applied = drift.same("computed"), drift.same("applied")
@@ -104,6 +122,8 @@ def _unreduced_by_hand(acts: list[Act]) -> Cause | None:
 def _unreduced(drift: Drift, acts: list[Act]) -> Cause | None:
     """Why this rank's gradient was not, or not wholly, reduced."""
     last, after = _last(acts, *_PASSES), _since(acts, *_PASSES)
+    if _last(after, "step"):
+        after = after[: next(at for at, act in enumerate(after) if act.kind == "step")]
     if reduction := _last(after, *_REDUCTIONS):
         rest = _since(after, *_REDUCTIONS)
         if reduction.kind == "reduce":
@@ -151,6 +171,7 @@ def _in_update(drift: Drift, both: Sequence[list[Act]]) -> Cause | None:
             return Cause("options", built.act, values=values)
         if uneven := loaded or _one_sided(both, "schedule") or _one_sided(earlier, "schedule"):
             return Cause(uneven.kind, uneven.act, only_on=uneven.only_on, values=values)
-        setter = _last(both[0], "schedule") or _last(earlier[0], "schedule") or step
+        setters = [act for act in earlier[0] if act.detail == name.rpartition(".")[2]]
+        setter = _last(both[0], "schedule") or _last(setters, "set") or _last(earlier[0], "schedule") or step
         return Cause("options", setter, is_proved=False, values=values)
     return loaded or _on_all(writes[0], "write", is_proved=bool(drift.same("applied")))

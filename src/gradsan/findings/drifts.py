@@ -2,8 +2,10 @@
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from gradsan.findings.ranges import unpack
 from gradsan.findings.traces import ABSENT, ZEROS, Act, Sample, Trace, Weight, cell
@@ -12,6 +14,8 @@ from gradsan.findings.traces import ABSENT, ZEROS, Act, Sample, Trace, Weight, c
 _LASTING_STEPS = 3
 # Norms that are closer than this may differ by rounding alone.
 _ROUNDING = 1e-6
+# A gap that shrinks to this share of itself from one pass to the next has been closed on purpose.
+_CLOSED = 1e-3
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,17 @@ class Drift:
     """A weight that differs between two ranks. Each pair holds one entry for each rank."""
 
     sides: tuple[Side, Side]
-    # The last moment at which they agreed, if any; the first at which they differed; the latest.
+    # The last moment at which they agreed, if any, and those since.
     agreed: tuple[Sample, Sample] | None
-    parted: tuple[Sample, Sample]
-    latest: tuple[Sample, Sample]
+    apart: list[tuple[Sample, Sample]]
+
+    @property
+    def parted(self) -> tuple[Sample, Sample]:
+        return self.apart[0]
+
+    @property
+    def latest(self) -> tuple[Sample, Sample]:
+        return self.apart[-1]
 
     @property
     def step(self) -> int:
@@ -66,14 +77,25 @@ class Drift:
         ours, theirs = (cell(getattr(s, row), side.position) for s, side in zip(self.parted, self.sides, strict=True))
         return None if ABSENT in (ours, theirs) or ours == theirs == ZEROS else ours == theirs
 
+    def _gaps(self) -> list[float]:
+        """How far apart the norms have been, relative to their size, at each moment for which they are kept."""
+        gaps = []
+        for pair in self.apart:
+            texts = [sample.norms[8 * side.position :][:8] for sample, side in zip(pair, self.sides, strict=True)]
+            with suppress(ValueError, struct.error):
+                ours, theirs = struct.unpack(">ff", bytes.fromhex("".join(texts)))
+                gaps.append(abs(ours - theirs) / (max(ours, theirs) or 1))
+        return gaps
+
     @property
     def may_be_rounding(self) -> bool:
-        texts = [s.norms[8 * side.position :][:8] for s, side in zip(self.latest, self.sides, strict=True)]
-        try:
-            ours, theirs = struct.unpack(">ff", bytes.fromhex("".join(texts)))
-        except (ValueError, struct.error):
-            return True
-        return bool(abs(ours - theirs) <= _ROUNDING * max(ours, theirs))
+        return all(gap <= _ROUNDING for gap in self._gaps()[-1:])
+
+    @property
+    def has_returned(self) -> bool:
+        """Whether a gap has closed again but for rounding, as when each rank perturbs its weights and steps back."""
+        gaps = self._gaps()
+        return any(later < _CLOSED * earlier for earlier, later in pairwise(gaps))
 
 
 @lru_cache(maxsize=4096)
@@ -123,4 +145,4 @@ def drift_of(sides: tuple[Side, Side], paired: list[Moment]) -> Drift | None:
         else:
             agreed = pair
     steps = {max(sample.step for sample in pair) for pair in apart}
-    return Drift(sides, agreed, apart[0], apart[-1]) if len(steps) >= _LASTING_STEPS else None
+    return Drift(sides, agreed, apart) if len(steps) >= _LASTING_STEPS else None

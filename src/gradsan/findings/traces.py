@@ -12,6 +12,7 @@ WIDTH = 6
 ABSENT, ZEROS = "-" * WIDTH, "0" * WIDTH
 # So many samples are kept from the start of a run, from its middle and from its end.
 _KEPT = 48
+_WITH_NORMS = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Sample:
     # The rows of the gradients as the previous pass left them, and as an optimizer then used them.
     computed: str = ""
     applied: str = ""
-    # The norm of each weight, as the 8 hexadecimal digits of a float32. Only the latest samples keep it.
+    # The norm of a part of each weight, as 8 hexadecimal digits of a float32. Only the first and last samples keep it.
     norms: str = ""
     # The options with which an optimizer stepped since the previous sample, such as `lr`.
     options: dict[str, str] = field(default_factory=dict)
@@ -81,7 +82,7 @@ class Trace:
         self.weights, self.is_coupled = news.weights or self.weights, news.is_coupled
         self.acts = [*(self.acts or ()), *(news.acts or ())]
         old, self.samples = len(self.samples), [*self.samples, *news.samples]
-        for at in range(max(old - _KEPT // 8, 0), len(self.samples) - _KEPT // 8):
+        for at in range(max(old - _WITH_NORMS, _WITH_NORMS), len(self.samples) - _WITH_NORMS):
             self.samples[at] = replace(self.samples[at], norms="")
         if len(self.samples) > 3 * _KEPT:
             self._thin()

@@ -13,6 +13,7 @@ from gradsan.probe.state.tensors import is_readable
 
 # Up to this size each position has a factor of its own. In a plain sum, Adam's equal steps up and down could cancel.
 _WEIGHTED = 1 << 16
+_IN_NORM = 32
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PRIME = 2_147_483_647
 
@@ -53,16 +54,14 @@ class Checksums:
 
 
 def norms_of(tensors: Iterable[tuple[Leaf, Any]]) -> Row:
-    """As the bits of a float32, so that they travel with the checksums."""
+    """Of a few elements, since the differences of many would cancel. As bits, to travel with the checksums."""
+    norms = {}
     with private.unobserved():
-        chosen = ((leaf, _local(tensor)) for leaf, tensor in tensors)
-        return {
-            leaf: torch.linalg.vector_norm(local, dtype=None if local.element_size() > 4 else torch.float32)
-            .float()
-            .view(torch.int32)
-            for leaf, local in chosen
-            if local is not None and local.is_floating_point() and local.element_size() > 1
-        }
+        for leaf, tensor in tensors:
+            if (local := _local(tensor)) is not None and local.is_floating_point():
+                some = local.reshape(-1)[:: local.numel() // _IN_NORM | 1].float()
+                norms[leaf] = torch.linalg.vector_norm(some).view(torch.int32)
+    return norms
 
 
 def fetch_rows(rows: Sequence[Row]) -> list[dict[Leaf, int]]:

@@ -5,7 +5,6 @@ a backward pass.
 """
 
 import sys
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -28,9 +27,9 @@ from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors, gradient_of, is_readable, size_of, tensors_in
 from gradsan.probe.state.threads import Threads
 from gradsan.probe.state.tier import Tier
-from gradsan.torchfacts.operators import KEEPING_ELEMENTS, Role
+from gradsan.torchfacts.operators import KEEPING_ELEMENTS, UNSEEN, Role
 
-_MOST_FOLLOWED = 20_000
+_MOST_FOLLOWED, _NEAREST = 20_000, 12
 _BETWEEN_STAGES = frozenset({"send", "recv", "alltoall", "alltoall_base", "all_to_all_single"})
 _Spans = dict[int, list[tuple[int, Leaf]]]
 
@@ -55,8 +54,8 @@ class Exchanges(Sensor):
     _unawaited: dict[int, Acted] = field(default_factory=dict)
     # The size of the largest tensor other than a gradient that was exchanged since the last pass.
     _exchanged: int = 0
-    # The leaves whose gradients were reduced in a copy since then.
-    _copied: weakref.WeakSet[Leaf] = field(default_factory=weakref.WeakSet)
+    # The storages of the copies in which gradients were reduced since then.
+    _copies: set[int] = field(default_factory=set)
 
     def install(self) -> None:
         module = private_distributed.groups_module()
@@ -97,7 +96,7 @@ class Exchanges(Sensor):
         leaves, kind = self._owners(tensor), "reduce"
         if not leaves:
             leaves, kind = self._sources(tensor), "reduce-copy"
-            self._copied.update(leaves)
+            self._copies.update([private.storage_of(tensor)] if leaves else ())
         if leaves:
             is_async = work is not None and len(args) > 2 and getattr(args[2], "asyncOp", False)
             reduction = Acted(kind, leaves, stack, "async" if is_async else "")
@@ -134,10 +133,9 @@ class Exchanges(Sensor):
         return leaves if sum(map(_numel, leaves)) <= tensor.numel() else []
 
     def _moves(self, name: str, tensor: Any, stack: Stack) -> None:
-        if self._weights is None or not self._has_trained:
-            self._weights = _spans([(leaf, leaf.tensor()) for leaf in self._parameters()])
         value = self.tensors.known(tensor)
-        if leaves := _within(self._weights, tensor):
+        self._weights = self._weights if self._has_trained else None
+        if leaves := _within(self._weight_spans(), tensor):
             is_mixing = self._has_trained and name != "broadcast"
             self.outlet.emit(Acted("broadcast", leaves, stack), Mixed(leaves if is_mixing else ()))
         elif value is not None and FROM_GRADIENT.on(value):
@@ -148,33 +146,48 @@ class Exchanges(Sensor):
         elif name != "broadcast":
             self._exchanged = max(self._exchanged, tensor.numel())
 
+    def _weight_spans(self) -> _Spans:
+        if self._weights is None:
+            self._weights = _spans([(leaf, leaf.tensor()) for leaf in self._parameters()])
+        return self._weights
+
+    def _written_leaf(self, write: Write) -> Leaf | None:
+        """The alias may be older than the close steps, as that of a `state_dict` is. Then only its memory tells."""
+        if write.leaf is not None or write.aliases[-1].op is not UNSEEN or not self._has_trained:
+            return write.leaf
+        owners = self._weight_spans().get(write.storage, ())
+        return owners[0][1] if len(owners) == 1 else None
+
     def _parameters(self) -> list[Leaf]:
         return [leaf for leaf in list(self.history.leaves.values()) if leaf.is_parameter or leaf.optimizers]
 
     def pass_ended(self, backward: Backward, roots: Any) -> None:
         self._has_trained, self._exchanged, self._weights, self._gradients = True, 0, None, None
-        if self._copied:
-            self._copied.clear()
+        self._copies.clear()
 
     def written(self, write: Write, sources: tuple[Value, ...]) -> None:
         if write.op.startswith("dist.") or not write.aliases:
             return
-        if (leaf := write.leaf) is not None and (leaf.is_parameter or leaf.optimizers):
+        if (leaf := self._written_leaf(write)) is not None and (leaf.is_parameter or leaf.optimizers):
             # A logged loss is as large as a scalar weight.
             if self._has_trained and max(_numel(leaf), 2) <= self._exchanged:
                 self.outlet.emit(Mixed(self._parameters()))
                 self._exchanged = 0
             if not self.threads.is_stepping and write.stack != leaf.made_at:
-                self._changed("write", leaf, write.stack)
+                self._changed("write", leaf, write.stack, sources)
         elif (owner := GRADIENT_OF.on(write.aliases[0])) and write.op.removeprefix(private.FOREACH) != "zero_":
-            self._changed("edit", owner, write.stack)
+            self._changed("edit", owner, write.stack, sources)
 
     def grad_assigned(self, tensor: Any, grad: Any) -> None:
         if grad is not None and (leaf := self.tensors.known_leaf(tensor)) is not None:
-            self._changed("edit", leaf, self.stacks.here())
+            self._changed("edit", leaf, self.stacks.here(), (self.tensors.value_of(grad, ()),))
 
-    def _changed(self, kind: str, leaf: Leaf, stack: Stack) -> None:
-        self.outlet.emit(Acted(kind, [leaf], stack, "reduced" if leaf in self._copied else ""))
+    def _changed(self, kind: str, leaf: Leaf, stack: Stack, sources: tuple[Value, ...]) -> None:
+        behind = breadth_first(sources if self._copies else (), lambda value: value.inputs[:4], _NEAREST)
+        tensors = (tensor for value in behind if (tensor := value()) is not None)
+        is_reduced = any(value.op.name.startswith("dist.") for value in behind)
+        is_reduced = is_reduced or any(private.storage_of(tensor) in self._copies for tensor in tensors)
+        self.outlet.emit(Acted(kind, [leaf], stack, "reduced" if is_reduced else ""))
 
     def clipping(self, clip: Clip) -> None:
         self.outlet.emit(Acted("edit", clip.leaves, clip.stack, f"the threshold is {clip.threshold:.6g}"))

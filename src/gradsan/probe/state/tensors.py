@@ -156,6 +156,9 @@ class Tensors:
             leaf = Leaf(Handle(tensor), isinstance(tensor, Parameter), describe(tensor), made_at, self.history.step)
             leaf.made_clock = self.history.tick()
             self.history.leaves[id(tensor)] = leaf
+        elif made_at and not leaf.is_parameter:
+            # A subclass such as DTensor requires grad first, and is marked as a parameter afterwards.
+            leaf.is_parameter = isinstance(tensor, Parameter)
         return leaf
 
     def catch_up(self) -> None:

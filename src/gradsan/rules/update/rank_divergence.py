@@ -1,6 +1,7 @@
 """Writes a rank's trace. The supervisor, or `gradsan report`, compares the traces: see `findings/divergence.py`."""
 
-from collections.abc import Iterable, Mapping
+import ast
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from gradsan.findings.model import Place
@@ -31,7 +32,7 @@ class RankTrace(Detector):
         self._joined: Joined | None = None
         self._declared: dict[Leaf, tuple[str, str]] = {}
         self._mixed: set[Leaf] = set()
-        self._is_coupled = self._spans_ranks = self._has_news = False
+        self._is_coupled = self._spans_ranks = self._has_news = self._has_stepped = False
         # Since the last sample, and before each sample that is still on its device.
         self._acts: _Acts = {}
         self._before: dict[int, _Acts] = {}
@@ -116,6 +117,11 @@ class RankTrace(Detector):
                     )
                     table.append(Act(kind, innermost(stack).place, pack(positions), detail, second))
                 numbers += [self._numbers[key]] if key in self._numbers else []
+                if kind == "step" and positions and not self._has_stepped:
+                    self._has_stepped = True
+                    for name, place in _assignments(stack, taken.options):
+                        numbers.append(self._numbers.setdefault(object(), len(self._numbers)))
+                        table.append(Act("set", place, pack(self._positions.values()), name))
         weights, computed, applied = (self._row(taken.rows[name]) for name in ("weights", "computed", "applied"))
         norms = "".join(f"{taken.rows['norms'].get(leaf, 0):08x}" for leaf in self._positions)
         rows = weights, computed, applied, norms
@@ -150,6 +156,15 @@ class RankTrace(Detector):
 @lru_cache(maxsize=_MOST_ACTS)
 def _condition(stack: Stack) -> Place | None:
     return next((test.place for test in map(condition_of, frames_of(stack[:2])) if test), None)
+
+
+def _assignments(stack: Stack, options: Iterable[str]) -> Iterator[tuple[str, Place]]:
+    """The lines such as `group["lr"] = ...` in the files that step the optimizer. Running one leaves no record."""
+    names = {name.rpartition(".")[2] for name in options}
+    for syntax in {each.place.file: each for each in frames_of(stack)}.values():
+        for node in syntax.file.nodes(ast.Subscript) if syntax.file else ():
+            if isinstance(node.ctx, ast.Store) and isinstance(node.slice, ast.Constant) and node.slice.value in names:
+                yield str(node.slice.value), syntax.at(node).whole_statement().place
 
 
 RULE = Rule(

@@ -1,0 +1,39 @@
+import torch
+import torch.distributed as dist
+import torch.nn as nn
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+data = torch.Generator().manual_seed(100 + rank)
+
+
+def batch():
+    x = torch.randn(8, 6, generator=data)
+    return x, x[:, :2].tanh()
+
+
+def network():
+    return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+torch.manual_seed(0)
+model = DistributedDataParallel(network())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+for step in range(16):
+    x, y = batch()
+    optimizer.zero_grad()
+    loss = F.mse_loss(model(x), y)
+    loss.backward()
+    optimizer.step()
+    metric = loss.detach().clone()
+    if step % 2:
+        scheduler.step(metric.item())
+
+size = sum(p.detach().double().square().sum() for p in model.parameters())
+dist.all_reduce(size)
+dist.destroy_process_group()
+if rank == 0:
+    print(f"RESULT {size.item():.9g}")

@@ -1,1 +1,111 @@
 """The private APIs of `torch.distributed` that gradsan relies on."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from gradsan.findings.ranges import pack
+from gradsan.history.ranks import Joined
+from gradsan.probe import private
+
+# Modules, and what is patched in them.
+GROUPS, GROUP_CHANGE = "torch.distributed.distributed_c10d", "_update_default_pg"
+SHARDED_PARAMETERS, SHARDING = "torch.distributed.fsdp._fully_shard._fsdp_param", "_init_sharded_param"
+SHARDED_MODULES = "torch.distributed.fsdp._fully_shard._fully_shard"
+# The methods of a process group that move a tensor's values. The first argument of each holds what it writes or sends.
+EXCHANGES = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "allgather", "_allgather_base", "all_gather_single"),
+    *("reduce_scatter", "_reduce_scatter_base", "alltoall", "alltoall_base", "all_to_all_single", "send", "recv"),
+)
+
+
+def groups_module() -> Any:
+    """None if this PyTorch was built without `torch.distributed`."""
+    return sys.modules.get(GROUPS)
+
+
+def has_peers() -> bool:
+    """Whether this process is one of several ranks."""
+    module = groups_module()
+    return module is not None and module.is_initialized() and module.get_world_size() > 1
+
+
+def meeting_point() -> str:
+    """How the default group was told to find its ranks."""
+    return str(getattr(groups_module(), "_default_pg_init_method", None) or "")
+
+
+def members() -> dict[Any, Any]:
+    """Each process group that this rank is in, and its global ranks."""
+    return dict(private.require(groups_module(), "_world").pg_group_ranks)
+
+
+def collectives_of(group: Any) -> int:
+    """How many the group has started. 0 for a backend that does not count."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def layout_of(tensor: Any) -> tuple[Any, Any] | None:
+    """The mesh and the placements of a DTensor."""
+    spec = getattr(tensor, "_spec", None) if private.local_part(tensor) is not tensor else None
+    return None if spec is None else (spec.mesh, spec.placements)
+
+
+def gathered_parameter(sharding: Any) -> Any:
+    """What stands in for one of FSDP's sharded parameters in forward and backward."""
+    return getattr(sharding, "_unsharded_param", None)
+
+
+class Groups:
+    """Knows which ranks a process group or a DTensor spans. Holds no group, since that would delay its end."""
+
+    def __init__(self) -> None:
+        self._ranks: dict[int, str] = {}
+        self._replicas: dict[object, str] = {}
+
+    def forget(self) -> None:
+        self._ranks, self._replicas = {}, {}
+
+    @staticmethod
+    def membership() -> Joined:
+        """Machines may know the first one by different addresses, so only the port names the job."""
+        module, point = groups_module(), meeting_point()
+        point = re.split("[:/]", point.partition("?")[0])[-1] or os.environ.get("MASTER_PORT", "")
+        return Joined(
+            f"{os.environ.get('TORCHELASTIC_RUN_ID', '')}:{point}", module.get_rank(), module.get_world_size()
+        )
+
+    def ranks_of(self, group: Any) -> str:
+        """Empty for a group that `torch.distributed` does not know."""
+        ranks = members().get(group)
+        return "" if ranks is None else self._packed(ranks)
+
+    def _packed(self, ranks: Any) -> str:
+        key = hash((id(ranks), len(ranks), next(iter(ranks), 0), next(reversed(ranks), 0)))
+        return self._ranks.get(key) or self._ranks.setdefault(key, pack(ranks))
+
+    def collectives(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for group, ranks in members().items():
+            packed = self._packed(ranks)
+            counts[packed] = counts.get(packed, 0) + collectives_of(group)
+        return counts
+
+    def replicas_of(self, tensor: Any) -> str | None:
+        """The ranks that hold the same part of a DTensor. Empty if no other can, and None if its mesh does not tell."""
+        layout = layout_of(tensor)
+        if layout is None:
+            return None
+        mesh, placements = layout
+        key = hash(mesh), placements
+        if key not in self._replicas:
+            with private.unobserved():
+                place = zip(placements, mesh.get_coordinate() or (), strict=False)
+                ranks = mesh.mesh[tuple(slice(None) if each.is_replicate() else at for each, at in place)]
+                self._replicas[key] = pack(map(int, ranks.flatten())) if ranks.numel() > 1 else ""
+        is_whole = mesh.size() == groups_module().get_world_size()
+        return self._replicas[key] or ("" if is_whole else None)

@@ -13,6 +13,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -27,9 +28,11 @@ from gradsan.settings import Settings
 # The steps of each workload, and the targets for the default mode and for --every-step.
 WORKLOADS = {
     "rnn": (1500, 1.15, 2.2),
-    "mlp": (8000, 1.15, 1.8),
+    "mlp": (8000, 1.12, 1.8),
     "cnn": (400, 1.05, 1.2),
     "transformer": (400, 1.05, 1.3),
+    "compiled": (400, 1.03, 1.3),
+    "ddp": (400, 1.03, 1.3),
     "distilgpt2": (60, 1.05, 1.3),
     "many_tensors": (60, 1.5, math.inf),
 }
@@ -58,9 +61,12 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
 
-def worker(workload, steps, variant, device, pipe):
+def worker(workload, steps, variant, device, pipe, rank, store):
+    """A second rank has no pipe: the first one's collectives make it take its turns."""
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(rank)
+    if workload is workloads.ddp:
+        torch.distributed.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
     if device != "cpu":
         torch.set_default_device(device)
     torch.autograd.set_detect_anomaly(variant == "anomaly")
@@ -70,7 +76,7 @@ def worker(workload, steps, variant, device, pipe):
     def tick():
         nonlocal done, spent, began
         done += 1
-        if done % turn == 0 or done == steps:
+        if pipe and (done % turn == 0 or done == steps):
             if device != "cpu":
                 torch.accelerator.synchronize()
             spent += time.process_time() - began if done else 0
@@ -82,6 +88,8 @@ def worker(workload, steps, variant, device, pipe):
     if watch:
         watch.__enter__()
     workload(steps, tick)
+    if rank:
+        return
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     pipe.send(
         {
@@ -96,9 +104,12 @@ def worker(workload, steps, variant, device, pipe):
 
 def race(workload, steps, variants, device="cpu"):
     context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
+    stores = tempfile.TemporaryDirectory()
     for variant in variants:
         pipes[variant], theirs = context.Pipe()
-        context.Process(target=worker, args=(workload, steps, variant, device, theirs), daemon=True).start()
+        for rank in range(2 if workload is workloads.ddp else 1):
+            args = workload, steps, variant, device, None if rank else theirs, rank, Path(stores.name, variant)
+            context.Process(target=worker, args=args, daemon=True).start()
         theirs.close()
     for pipe in pipes.values():
         pipe.recv()
@@ -107,6 +118,7 @@ def race(workload, steps, variants, device="cpu"):
             pipe.send(None)
             if (result := pipe.recv()) is not None:
                 results[variant] = result
+    stores.cleanup()
     return results
 
 
@@ -199,6 +211,7 @@ def main():
     # glibc hands freed activations back to the system or not by the luck of the heap's layout, which alone moves a
     # variant by 10%.
     os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 30), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     print(f"torch {torch.__version__} on {options.device}")
     missed = [name for name in options.parts or parts if not parts[name](options)]
     print(f"over target: {', '.join(missed)}" if missed else "all within their targets")

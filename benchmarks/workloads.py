@@ -55,15 +55,28 @@ def cnn(steps, tick):
     train(model, lambda: F.cross_entropy(model(torch.randn(8, 3, 32, 32)), torch.randint(10, (8,))), steps, tick)
 
 
-def transformer(steps, tick):
+def transformer(steps, tick, wrap=lambda model: model):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True), 4)
-    model = nn.Sequential(nn.Embedding(100, 128), encoder, nn.Linear(128, 100))
+    model = wrap(nn.Sequential(nn.Embedding(100, 128), encoder, nn.Linear(128, 100)))
 
     def loss_of():
         tokens = torch.randint(100, (8, 64))
         return F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
     train(model, loss_of, steps, tick)
+
+
+def compiled(steps, tick):
+    def compile_now(model):
+        fast = torch.compile(model)
+        fast(torch.randint(100, (8, 64))).sum().backward()
+        return fast
+
+    transformer(steps, tick, compile_now)
+
+
+def ddp(steps, tick):
+    transformer(steps, tick, nn.parallel.DistributedDataParallel)
 
 
 def distilgpt2(steps, tick):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from gradsan.history.evidence import Birth, Culprit, NonFinite
-from gradsan.history.values import COMPILED_REGION
+from gradsan.history.values import COMPILED_REGION, Value
 from gradsan.probe.compiled.replays import Ran, Replayed, Replays
 from gradsan.probe.graph.outlines import Outline
 from gradsan.probe.graph.walk import node_of, walk_graph
@@ -53,12 +53,14 @@ class RegionCulprits:
         if is_routine or not self._quota.grants(found.backward.stack, found.backward.step):
             return None
         with self.replays.replaying(ran) as replayed:
-            inside = replayed and self._trace(replayed, found, is_first)
+            inside = replayed and self._trace(replayed, self.replays.makers(ran, replayed), found, is_first)
             if inside is None or found.is_loss_finite:
                 return inside
             return replace(inside, birth=birth_behind(inside.origin or inside.first))
 
-    def _trace(self, replayed: Replayed, found: NonFinite, is_first: bool) -> NonFinite | None:
+    def _trace(
+        self, replayed: Replayed, makers: dict[int, Value], found: NonFinite, is_first: bool
+    ) -> NonFinite | None:
         outputs = [each for each in replayed.outputs if each.requires_grad]
         walk = walk_graph(map(node_of, outputs))
         outline, trace = Outline(walk, self.tensors), LiveTrace(self.guard, walk, is_complete=True)
@@ -78,10 +80,10 @@ class RegionCulprits:
             arriving = (key for key in taints.firsts if any(stub.leaf for stub in taints.downstream(stubs[key])))
             if (key := next(arriving, None)) is None:
                 return None
-            first = Culprit(stubs[key].name, replayed.makers.get(stubs[key].sequence), taints.firsts[key])
+            first = Culprit(stubs[key].name, makers.get(stubs[key].sequence), taints.firsts[key])
             reached = taints.downstream(stubs[key])
         oldest = min((stub for stub in reached if stub.key in known), key=lambda stub: stub.sequence, default=None)
-        origin = oldest and Culprit(oldest.name, replayed.makers.get(oldest.sequence), known[oldest.key])
+        origin = oldest and Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key])
         if (origin or first).maker is None:
             return None
         kind = ("NaN" if taints.has_nan else "Inf") if is_first else found.kind

@@ -13,7 +13,7 @@ from gradsan.history.log import History
 from gradsan.history.values import Handle, Stack, Value
 from gradsan.numerics.isolation import random_state_kept
 from gradsan.probe import private
-from gradsan.probe.compiled.plan import Plan
+from gradsan.probe.compiled.plan import Call, Plan, Slot
 from gradsan.probe.compiled.rerun import Rerun
 from gradsan.probe.compiled.splice import Run, Splice
 from gradsan.probe.state.tensors import PLAIN, size_of, tensors_in
@@ -43,12 +43,13 @@ class Ran:
 
 @dataclass(eq=False)
 class Replayed:
+    inputs: dict[Slot, Any]
+    results: dict[Slot, Any]
     outputs: list[Any]
-    # The inputs that require grad.
+    # What the inputs that require grad were made from.
     leaves: list[Any]
-    makers: dict[int, Value]
-    # Keeps the results of all calls alive, so that they can be read.
-    run: Run
+    # The range of the autograd nodes that each call made.
+    nodes: dict[Call, tuple[int, int]]
 
 
 @dataclass(eq=False)
@@ -97,30 +98,22 @@ class Replays:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 # Eager code needs more memory, and refuses more.
                 with suppress(RuntimeError):
-                    replayed = self._replay(ran, Rerun(ran.plan.copy), inputs)
+                    replayed = _replay(ran.plan, Rerun(ran.plan.copy), inputs)
             yield replayed
 
-    def _replay(self, ran: Ran, rerun: Rerun, inputs: list[Any]) -> Replayed:
-        plan, leaves = ran.plan, [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
-        with ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
-            for device in {tensor.device.type for tensor in tensors_in(inputs)}:
-                dtype = plan.autocast.get(device)
-                stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
-            # What is written to must be neither a leaf nor the program's memory.
-            inputs = [each.clone() if at in plan.written else each for at, each in enumerate(inputs)]
-            outputs = list(tensors_in((rerun.run(*inputs),)))
-        tensors = {slot: tensor for slot, tensor in zip(plan.inputs, inputs, strict=True) if slot is not None}
-        for handle, tensor in zip(ran.args, inputs, strict=True):
-            if type(handle) is Handle and (given := handle()) is not None:
-                self.splice.stand_in(tensor, given, ran.stack)
-        for call in plan.calls:
-            if len(results := list(tensors_in(rerun.results[call.name][:1]))) == len(call.results):
-                tensors |= {result.slot: tensor for result, tensor in zip(call.results, results, strict=True)}
-        run = Run(plan, ran.stack, tensors, nodes={call: rerun.results[call.name][1:] for call in plan.calls})
-        logged = self.splice.log(run, plan.calls)
-        makers = {number: value for value in logged for number in range(value.first, value.last)}
-        return Replayed(outputs, leaves, makers, run)
+    def makers(self, ran: Ran, replayed: Replayed) -> dict[int, Value]:
+        """Log a replay. Returns the call behind each of its nodes."""
+        for slot, handle in zip(ran.plan.inputs, ran.args, strict=True):
+            if slot is not None and (given := handle()) is not None:
+                self.splice.stand_in(replayed.inputs[slot], given, ran.stack)
+        run = Run(ran.plan, ran.stack, replayed.inputs | replayed.results, nodes=replayed.nodes)
+        logged = self.splice.log(run, ran.plan.calls)
+        return {number: value for value in logged for number in range(value.first, value.last)}
+
+    def results_of(self, ran: Ran) -> dict[Slot, Any]:
+        """The tensors inside a run, as a replay gives them."""
+        with self.replaying(ran) as replayed:
+            return {slot: tensor.detach() for slot, tensor in replayed.results.items()} if replayed else {}
 
     def _inputs(self, ran: Ran) -> list[Any] | None:
         """None if they are gone, or have changed."""
@@ -139,3 +132,21 @@ class Replays:
                 arg = arg.detach().requires_grad_(at in ran.plan.tracked)
             inputs.append(arg)
         return inputs
+
+
+def _replay(plan: Plan, rerun: Rerun, inputs: list[Any]) -> Replayed:
+    leaves = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
+    with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        for device in {tensor.device.type for tensor in tensors_in(inputs)}:
+            dtype = plan.autocast.get(device)
+            stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
+        # What is written to must be neither a leaf nor the program's memory.
+        inputs = [each.clone() if at in plan.written else each for at, each in enumerate(inputs)]
+        outputs = list(tensors_in((rerun.run(*inputs),)))
+    results = {}
+    for call in plan.calls:
+        if len(tensors := list(tensors_in(rerun.results[call.name][:1]))) == len(call.results):
+            results |= {result.slot: tensor for result, tensor in zip(call.results, tensors, strict=True)}
+    given = {slot: tensor for slot, tensor in zip(plan.inputs, inputs, strict=True) if slot is not None}
+    return Replayed(given, results, outputs, leaves, {call: rerun.results[call.name][1:] for call in plan.calls})

@@ -40,6 +40,8 @@ class Run:
     nodes: Mapping[Call, tuple[int, int]] | None = None
     # Whether its tensors are the compiler's stand-ins.
     is_trace: bool = False
+    # Whether they have values.
+    is_readable: bool = False
 
     def tensor_for(self, argument: Any) -> Any:
         """Any other argument than a slot is left as it is."""
@@ -74,11 +76,11 @@ class Splice(Part):
         states = {slot: (private.storage_of(t), private.version_of(t)) for slot, t in tensors.items()}
         return Run(plan, stack, tensors, is_own, states)
 
-    def finish(self, run: Run, outputs: Sequence[Any], first: int) -> None:
-        """`first` is the sequence number before the graph ran."""
-        inputs, last = self.tensors.values_in(run.tensors.values(), run.stack), private.next_sequence()
+    def finish(self, run: Run, outputs: Sequence[Any], first: int, last: int, inside: dict[Slot, Any]) -> None:
+        """The graph made the nodes from `first` up to `last`. `inside` are its own tensors, if it was replayed."""
+        inputs = self.tensors.values_in(run.tensors.values(), run.stack)
         results = {slot: tensor for slot, tensor in zip(run.plan.outputs, outputs, strict=False) if slot is not None}
-        run.tensors = results | run.tensors
+        run.tensors, run.is_readable = inside | results | run.tensors, bool(inside)
         self.log(run, run.plan.calls)
         region = self.tensors.unlisted(run.tensor_for(_NOTHING), COMPILED_REGION, run.stack, (), tracked=True)
         # Its nodes go by its outputs, which the calls inside lead to.
@@ -115,12 +117,19 @@ class Splice(Part):
                     if run.nodes is not None:
                         for value in values:
                             value.first, value.last = run.nodes.get(call, (0, 0))
-                    elif values and (send := self.sensors.watchers.get(call.op.name)):
-                        send(call.op.name, values[0], *map_aggregate((call.args, call.kwargs), run.tensor_for))
+                    elif values and (run.is_readable or call.op.name in self.sensors.watchers):
+                        self._show(run, call, values[0])
                     logged += values
         finally:
             self.modules.inlined = None
         return logged
+
+    def _show(self, run: Run, call: Call, value: Value) -> None:
+        arguments = map_aggregate((call.args, call.kwargs), run.tensor_for)
+        if send := self.sensors.watchers.get(call.op.name):
+            send(call.op.name, value, *arguments)
+        if run.is_readable and self.tier.follow is not None:
+            self.guard.run(self.tier.follow, value, *arguments)
 
     def _values_of(self, run: Run, slots: Iterable[Slot], stack: Stack) -> tuple[Value, ...]:
         return self.tensors.values_in(map(run.tensor_for, slots), stack)

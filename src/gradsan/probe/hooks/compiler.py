@@ -173,7 +173,7 @@ class Compiler(Part):
         if ran is not None:
             self.replays.after(ran)
         if run is not None and self.tier.is_close:
-            self.guard.run(self._finish, run, outputs or (), first)
+            self.guard.run(self._finish, run, ran, outputs or (), first)
         if is_step:
             self.optimizers.end(optimizer)
         return outputs
@@ -186,9 +186,12 @@ class Compiler(Part):
             ran = self.replays.before(plan, args, stack) if plan.tracked else None
             return ran, self.splice.start(plan, stack, args) if self.tier.is_close else None
 
-    def _finish(self, run: Run, outputs: Any, first: int) -> None:
+    def _finish(self, run: Run, ran: Ran | None, outputs: Any, first: int) -> None:
+        last = private.next_sequence()
+        # After a fault, a sensor wants the values of every call.
+        inside = self.replays.results_of(ran) if ran is not None and self.tier.follow is not None else {}
         with private.without_dispatch():
-            self.splice.finish(run, outputs, first)
+            self.splice.finish(run, outputs, first, last, inside)
 
     def _callers(self) -> Stack:
         """The user's frames outside the function that the running graph was traced from."""

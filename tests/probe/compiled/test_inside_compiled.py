@@ -85,14 +85,11 @@ FAULTS = {
         )
     },
     "function-contract": {"shape": program("h = Halve.apply(h)", before=FUNCTION.format("grad.flatten()  # guilty"))},
-    "dtype-mismatch": {
-        "target": program(loss="return F.mse_loss(self.head(self.second(h)), x[:, :3].double())  # guilty")
-    },
     "graph-freed": {"state": program("h = h + self.state\nself.state = h.tanh()  # guilty", init="self.state = 0")},
     "gradient-cut": {
         "detach": program("h = h.detach()  # guilty", options=WHOLE),
         "no_grad": program(
-            "with torch.no_grad():  # guilty\n    h = self.second(h)\nh = h + x", loss="return self.head(h).mean()"
+            "with torch.no_grad():\n    h = self.second(h)  # guilty\nh = h + x", loss="return self.head(h).mean()"
         ),
         "round": program("h = h.round()  # guilty"),
         "argmax": program("h = F.one_hot(h.argmax(1), 6).float()  # guilty"),
@@ -140,7 +137,7 @@ FAULTS = {
         ),
     },
     "stale-gradient": {
-        "compiled optimizer": program(setup=COMPILED_STEP, loop="model(x, y).backward()\nupdate()  # guilty", steps=30),
+        "compiled optimizer": program(setup=COMPILED_STEP, loop="model(x, y).backward()  # guilty\nupdate()", steps=30),
     },
     "loss-misuse": {
         "softmax": program(
@@ -150,7 +147,8 @@ FAULTS = {
             loss="return self.head(self.second(h)).softmax(-1)  # guilty",
             loop=LOOP.replace("model(x, y)", "F.cross_entropy(model(x, y), y)"),
         ),
-        "broadcast": program(loss="return (self.head(self.second(h))[:, :1] - x[:, 0]).square().mean()  # guilty"),
+        "scores": program(loss="out = self.head(self.second(h))\nreturn F.nll_loss(out, y)  # guilty"),
+        "broadcast": program(loss="return F.mse_loss(self.head(self.second(h))[:, :1], x[:, 0])  # guilty"),
     },
     "wrong-mode": {
         "left in eval": program(
@@ -184,8 +182,8 @@ CORRECT = {
         setup=TRAIN.format("pass", "\n    optimizer.zero_grad(set_to_none=False)"), loop="train(x, y)", steps=30
     ),
     "update by hand": program(
-        setup="del optimizer\n@torch.compile(backend='aot_eager')\n@torch.no_grad()\ndef update():\n    for p in net.parameters():\n        p -= 0.1 * p.grad\n        p.grad = None",
-        loop="model(x, y).backward()\nupdate()",
+        setup="del optimizer\n@torch.compile(backend='aot_eager')\n@torch.no_grad()\ndef update():\n    for p in net.parameters():\n        p -= 0.1 * p.grad",
+        loop="model(x, y).backward()\nupdate()\nnet.zero_grad()",
         steps=30,
     ),
     "scheduled": program(

@@ -28,8 +28,8 @@ _BREAKS = "what runs eagerly inside compiled regions"
 
 class _PerThread(threading.local):
     trace: Trace | None = None
-    # The graph, and the node of it, at which the compiler met an error.
-    refused: tuple[Any, Any, Any] | None = None
+    # The graph at which the compiler met an error, and the node if it was in forward.
+    refused: tuple[Planner | None, Any] = None, None
 
 
 @dataclass(eq=False)
@@ -115,13 +115,13 @@ class Compiler(Part):
                 self.guard.run(self._explain, error)
             raise
         finally:
-            local.trace, local.refused = outer, None
+            local.trace, local.refused = outer, (None, None)
             mode.resume()
 
     def _explain(self, error: BaseException) -> None:
-        if self._local.trace is not None and self._local.refused is not None:
-            output, graph, node = self._local.refused
-            self.refusals.explain(error, Planner(self._local.trace, output, graph), node, self.stacks.here())
+        planner, node = self._local.refused
+        if planner is not None:
+            self.refusals.explain(error, planner, node, self.stacks.here())
 
     def _create_node(self, original: Any, args: Any, kwargs: Any) -> Any:
         node = original(*args, **kwargs)
@@ -137,25 +137,27 @@ class Compiler(Part):
         try:
             result = original(*args, **kwargs)
         except RuntimeError:
-            self._local.refused = output, node.graph, node
+            self._local.refused = self.guard.run(Planner, trace, output, node.graph), node
             raise
         self.guard.run(trace.ran, node, result)
         return result
 
     def _compile_graph(self, original: Any, args: Any, kwargs: Any) -> Any:
         trace, (output, module) = self._local.trace, args[:2]
-        plan = self.guard.run(self._plan, trace, output, module) if trace else None
-        self._local.refused = output, module.graph, None
+        if private_compiler.is_exporting(output):
+            return original(*args, **kwargs)
+        planner = self.guard.run(self._plan, trace, output, module) if trace else None
+        self._local.refused = planner, None
         compiled = original(*args, **kwargs)
-        self._local.refused = None
-        return compiled if private_compiler.is_exporting(output) else _watched(compiled, plan or Plan())
+        self._local.refused = None, None
+        return _watched(compiled, planner.plan if planner else Plan())
 
-    def _plan(self, trace: Trace, output: Any, module: Any) -> Plan:
+    def _plan(self, trace: Trace, output: Any, module: Any) -> Planner:
         self.outlet.look_closer()
         self.outlet.unseen(INSIDE_COMPILED)
         planner = Planner(trace, output, module.graph)
         planner.prepare_replays(module.graph)
-        return planner.plan
+        return planner
 
     def run_graph(self, compiled: Any, plan: Plan, args: Any) -> Any:
         optimizer, mode = plan.optimizer and plan.optimizer(), self.modes.current

@@ -37,8 +37,8 @@ class TracedFrame(NamedTuple):
 
 def original_code(code: CodeType) -> CodeType:
     """The function that Dynamo rewrote into this one, or that this one resumes after a graph break."""
-    rewritten = getattr(sys.modules.get(UTILITIES), "orig_code_map", ())
-    code = rewritten[code] if code in rewritten else code  # type: ignore[call-overload]
+    rewritten: Any = getattr(sys.modules.get(UTILITIES), "orig_code_map", ())
+    code = rewritten[code] if code in rewritten else code
     cache = getattr(sys.modules.get("torch._dynamo.resume_execution"), "ContinueExecutionCache", None)
     resumed: Any = getattr(cache, "generated_code_metadata", ())
     return resumed[code].code if code in resumed else code  # type: ignore[no-any-return]
@@ -80,7 +80,7 @@ def traced_frames(tracer: Any) -> Iterator[TracedFrame]:
     """Innermost first."""
     frame = tracer.output_graph.current_tx
     while frame is not None:
-        position = tuple(frame.current_instruction.positions or (frame.lineno, None, None, None))
+        position: Any = tuple(frame.current_instruction.positions or (frame.lineno, None, None, None))
         module, owner = str(frame.f_globals.get("__name__", "")), _peek(frame.symbolic_locals.get("self"))
         yield TracedFrame(original_code(frame.f_code), position, module, owner)
         frame = getattr(frame, "parent", None)

@@ -159,7 +159,10 @@ FAULTS = {
     },
     "compile-limit": {
         "penalty": program(
-            loop="x.requires_grad_()\n(slope,) = torch.autograd.grad(model(x, y), x, create_graph=True)  # guilty\nslope.square().sum().backward()"
+            loop="""
+                (slope,) = torch.autograd.grad(model(x.requires_grad_(), y), x, create_graph=True)  # guilty
+                slope.square().sum().backward()
+            """
         ),
     },
 }
@@ -182,18 +185,38 @@ CORRECT = {
         setup=TRAIN.format("pass", "\n    optimizer.zero_grad(set_to_none=False)"), loop="train(x, y)", steps=30
     ),
     "update by hand": program(
-        setup="del optimizer\n@torch.compile(backend='aot_eager')\n@torch.no_grad()\ndef update():\n    for p in net.parameters():\n        p -= 0.1 * p.grad",
+        setup="""
+            del optimizer
+            @torch.compile(backend='aot_eager')
+            @torch.no_grad()
+            def update():
+                for p in net.parameters():
+                    p -= 0.1 * p.grad
+        """,
         loop="model(x, y).backward()\nupdate()\nnet.zero_grad()",
         steps=30,
     ),
     "scheduled": program(
-        setup="optimizer = torch.optim.Adam(net.parameters(), lr=torch.tensor(0.01))\nplan = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=20)\n@torch.compile(backend='aot_eager')\ndef update():\n    optimizer.step()\n    plan.step()",
+        setup="""
+            optimizer = torch.optim.Adam(net.parameters(), lr=torch.tensor(0.01))
+            plan = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=20)
+            @torch.compile(backend='aot_eager')
+            def update():
+                optimizer.step()
+                plan.step()
+        """,
         loop=LOOP.replace("optimizer.step", "update"),
         steps=30,
     ),
     "accumulated": program(
         setup=COMPILED_STEP,
-        loop="(model(x, y) / 2).backward()\nif step % 2:\n    nn.utils.clip_grad_norm_(net.parameters(), 1.0)\n    update()\n    optimizer.zero_grad()",
+        loop="""
+            (model(x, y) / 2).backward()
+            if step % 2:
+                nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+                update()
+                optimizer.zero_grad()
+        """,
         steps=40,
     ),
 }

@@ -53,7 +53,9 @@ class RegionCulprits:
         if is_routine or not self._quota.grants(found.backward.stack, found.backward.step):
             return None
         with self.replays.replaying(ran) as replayed:
-            inside = replayed and self._trace(replayed, self.replays.makers(ran, replayed), found, is_first)
+            if replayed is None:
+                return None
+            inside = self._trace(replayed, self.replays.makers(ran, replayed), found, is_first)
             if inside is None or found.is_loss_finite:
                 return inside
             return replace(inside, birth=birth_behind(inside.origin or inside.first))
@@ -83,7 +85,7 @@ class RegionCulprits:
             first = Culprit(stubs[key].name, makers.get(stubs[key].sequence), taints.firsts[key])
             reached = taints.downstream(stubs[key])
         oldest = min((stub for stub in reached if stub.key in known), key=lambda stub: stub.sequence, default=None)
-        origin = oldest and Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key])
+        origin = Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key]) if oldest else None
         if (origin or first).maker is None:
             return None
         kind = ("NaN" if taints.has_nan else "Inf") if is_first else found.kind

@@ -86,6 +86,7 @@ class Plan:
     witness: tuple[int, Handle] | None = None
     # The optimizer whose step it is.
     optimizer: weakref.ref[Any] | None = None
+    makes_nodes: bool = False
     # None if it makes no autograd nodes, or cannot be run again unnoticed.
     copy: Copy | None = None
     # The positions of the inputs that require grad, of those that it writes, and of those that change with each batch.

@@ -122,6 +122,7 @@ class Replays:
         if not {id(leaf.tensor()) for leaf in updated}.isdisjoint(id(x()) for x in ran.args if type(x) is Handle):
             return None
         inputs = []
+        arg: Any
         for at, arg in enumerate(ran.args):
             if type(arg) is Handle:
                 arg = ran.copies.get(at, arg())
@@ -144,7 +145,7 @@ def _replay(plan: Plan, rerun: Rerun, inputs: list[Any]) -> Replayed:
         # What is written to must be neither a leaf nor the program's memory.
         inputs = [each.clone() if at in plan.written else each for at, each in enumerate(inputs)]
         outputs = list(tensors_in((rerun.run(*inputs),)))
-    results = {}
+    results: dict[Slot, Any] = {}
     for call in plan.calls:
         if len(tensors := list(tensors_in(rerun.results[call.name][:1]))) == len(call.results):
             results |= {result.slot: tensor for result, tensor in zip(call.results, tensors, strict=True)}

@@ -94,8 +94,8 @@ class Planner:
     def prepare_replays(self, graph: Any) -> None:
         """For a finished graph, in the state in which it will be called."""
         plan = self.plan
-        if any(self._tracked[slot] for slot in plan.outputs if slot):
-            plan.copy = copy_of(graph, self._output)
+        plan.makes_nodes = any(self._tracked[slot] for slot in plan.outputs if slot)
+        plan.copy = copy_of(graph, self._output) if plan.makes_nodes else None
         given = {at: x for at, x in enumerate(self.given) if plan.inputs[at] and isinstance(x, torch.Tensor)}
         written = {target.slot.aliases[-1] for call in plan.calls for target in call.targets}
         plan.tracked = frozenset(at for at, tensor in given.items() if tensor.requires_grad)

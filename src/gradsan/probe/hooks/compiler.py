@@ -157,12 +157,15 @@ class Compiler(Part):
         self.outlet.unseen(INSIDE_COMPILED)
         planner = Planner(trace, output, module.graph)
         planner.prepare_replays(module.graph)
+        if self.settings.check_functions and any(call.function for call in planner.plan.calls):
+            self.outlet.unseen("the derivatives of Functions inside compiled regions (add --eager)")
         return planner
 
     def run_graph(self, compiled: Any, plan: Plan, args: Any) -> Any:
         optimizer, mode = plan.optimizer and plan.optimizer(), self.modes.current
         is_step = optimizer is not None and self.optimizers.begin_compiled(optimizer)
-        ran, run = self.guard.run(self._start, plan, args) or (None, None)
+        started = self.guard.run(self._start, plan, args) if self.tier.is_close or plan.makes_nodes else None
+        ran, run = started or (None, None)
         first = private.next_sequence()
         mode.pause()
         try:
@@ -180,12 +183,12 @@ class Compiler(Part):
             self.optimizers.end(optimizer)
         return outputs
 
-    def _start(self, plan: Plan, args: Any) -> tuple[Ran | None, Run | None] | None:
+    def _start(self, plan: Plan, args: Any) -> tuple[Ran | None, Run | None]:
         if private.in_transform() or len(args) != len(plan.inputs) or self.threads.current.is_checking:
-            return None
+            return None, None
         stack = self._callers()
         with private.without_dispatch():
-            ran = self.replays.before(plan, args, stack) if plan.tracked else None
+            ran = self.replays.before(plan, args, stack) if plan.makes_nodes else None
             return ran, self.splice.start(plan, stack, args) if self.tier.is_close else None
 
     def _finish(self, run: Run, ran: Ran | None, outputs: Any, first: int) -> None:

@@ -85,8 +85,12 @@ class Splice(Part):
         region = self.tensors.unlisted(run.tensor_for(_NOTHING), COMPILED_REGION, run.stack, (), tracked=True)
         # Its nodes go by its outputs, which the calls inside lead to.
         region.inputs = inputs
-        for value in self.tensors.values_in(results.values(), run.stack):
-            if value.tracked and value.leaf is None:
+        for tensor in results.values():
+            value = self.tensors.value_of(tensor, run.stack)
+            if value.tracked and not tensor.requires_grad:
+                # The backend has dropped a graph that eager code would have.
+                self.tensors.note(tensor, COMPILED_REGION, run.stack, (value,))
+            elif value.tracked and value.leaf is None:
                 value.first, value.last = first, last
                 COMPILED_IN.put(value, region)
         if first < last and any(source.marks for source in inputs):

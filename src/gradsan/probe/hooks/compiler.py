@@ -186,6 +186,9 @@ class Compiler(Part):
     def _start(self, plan: Plan, args: Any) -> tuple[Ran | None, Run | None]:
         if private.in_transform() or len(args) != len(plan.inputs) or self.threads.current.is_checking:
             return None, None
+        # A checkpoint is recomputing it.
+        if private.current_node() is not None and self.modes.current.pauses:
+            return None, None
         stack = self._callers()
         with private.without_dispatch():
             ran = self.replays.before(plan, args, stack) if plan.makes_nodes else None

@@ -85,7 +85,7 @@ class Clues:
             self.scalars.append(gradient.isnan().any() if gradient.is_complex() else gradient.detach().amax().isnan())
 
     def _spot(self, tensor: Tensor, mask: Tensor, *, is_result: bool = False, weight: int = 1) -> _Spot:
-        self.scalars += [mask.count_nonzero(), tensor.take(mask.byte().argmax())]
+        self.scalars += [mask.count_nonzero(), tensor.reshape(-1).index_select(0, mask.byte().argmax().view(1))[0]]
         return _Spot(len(self.scalars) - 2, mask.numel() * weight, is_result, weight)
 
     def _ends(self, tensor: Tensor, is_exact: bool) -> _Spot:

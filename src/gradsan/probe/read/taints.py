@@ -8,12 +8,14 @@ from typing import Any
 from gradsan.history.evidence import BadValues
 from gradsan.history.tracing import breadth_first
 from gradsan.probe import private
+from gradsan.probe.graph.nodes import name_of
 from gradsan.probe.graph.outlines import Stub
 from gradsan.probe.graph.walk import Walk, node_of, walk_graph
 from gradsan.probe.guard import Guard
 from gradsan.probe.read.domains import Clues
 from gradsan.probe.read.host import fetch
 from gradsan.probe.read.summaries import flagged, nonfinite_among, totals_of
+from gradsan.torchfacts.nodes import COMPILED
 
 # Clues take about 15 kernels for each node.
 _MOST_EXPLAINED = 128
@@ -98,9 +100,8 @@ class QueuedTrace:
 
     guard: Guard
     is_complete: bool
-    scalars: list[Any] = field(default_factory=list)
-    # For each node that has run: its key, how many gradients it gave and took, and its clues.
-    _nodes: list[tuple[int, int, int, Clues | None]] = field(default_factory=list)
+    # For each node that has run: its key, how many gradients it gave and took, its clues, and all their scalars.
+    _nodes: list[tuple[int, int, int, Clues | None, list[Any]]] = field(default_factory=list)
 
     def hook(self, walk: Walk, nodes: Iterable[Any]) -> None:
         for node in nodes:
@@ -112,17 +113,21 @@ class QueuedTrace:
     def _measure(self, outgoing: Any, incoming: Any) -> None:
         node, clues = private.current_node(), None
         scalars = totals_of((*outgoing, *incoming))
-        if private.saved_slots(node) and (self.is_complete or len(self._nodes) < _MOST_EXPLAINED):
+        # A compiled region may have reused the memory of what it saved.
+        has_saves = private.saved_slots(node) and name_of(node) != COMPILED
+        if has_saves and (self.is_complete or len(self._nodes) < _MOST_EXPLAINED):
             with private.unobserved():
                 clues = Clues(node, {at: outgoing[at] for at in range(len(outgoing)) if scalars[at] is not None})
             scalars += clues.scalars
-        # With several devices, hooks run in several threads. Nothing here lets go of the interpreter's lock.
-        self.scalars += scalars
-        self._nodes += [(id(node), len(outgoing), len(incoming), clues)]
+        self._nodes.append((id(node), len(outgoing), len(incoming), clues, scalars))
+
+    @property
+    def scalars(self) -> list[Any]:
+        return [scalar for *_, scalars in self._nodes for scalar in scalars]
 
     def read(self, numbers: Iterable[Any]) -> Taints:
         taints, rest = Taints(), iter(numbers)
-        for key, gave, took, clues in self._nodes:
+        for key, gave, took, clues, _ in self._nodes:
             outgoing, incoming = list(islice(rest, gave)), list(islice(rest, took))
             found = list(islice(rest, len(clues.scalars) if clues else 0))
             bad = taints.edges[key] = flagged(outgoing)

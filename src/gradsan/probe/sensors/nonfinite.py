@@ -21,6 +21,7 @@ from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
 from gradsan.probe.read import host
 from gradsan.probe.read.births import Births
+from gradsan.probe.read.host import fetch
 from gradsan.probe.read.readings import Readings
 from gradsan.probe.read.scores import NAN, badness_of
 from gradsan.probe.read.summaries import (
@@ -129,12 +130,11 @@ class NonFiniteGradients(Sensor):
         self.readings.ask([*totals, *trace.scalars], self._answer, ended, trace, tuple(run.backward.reached))
 
     def _answer(self, ended: _Ended, trace: QueuedTrace, reached: Sequence[Leaf], numbers: list[Any]) -> None:
-        bad = [reached[at] for at in flagged(numbers[: len(reached)])]
-        if bad or not ended.backward.accumulates:
-            taints = trace.read(numbers[len(reached) :])
+        if flagged(numbers):
+            taints, totals = trace.read(numbers[len(reached) :]), dict(zip(reached, numbers, strict=False))
             # With a hook on each node and no NaN in any, it was in `.grad` before.
             if any(taints.edges.values()) or not trace.is_complete:
-                self._conclude(ended, taints, bad)
+                self._conclude(ended, taints, totals)
 
     def computed_without_graph(self, value: Value) -> None:
         if value.op.name in _RISKY:
@@ -214,17 +214,19 @@ class NonFiniteGradients(Sensor):
 
     def _conclude_now(self, backward: Backward, trace: LiveTrace, loss: Loss) -> None:
         if any(trace.taints.edges.values()) or not trace.is_complete:
-            bad = [backward.reached[at] for at in nonfinite_among(map(gradient_of, backward.reached))]
-            self._conclude(self._ended(backward, Outline(trace.walk, self.tensors), loss), trace.taints, bad)
+            totals = dict(zip(backward.reached, fetch(totals_of(map(gradient_of, backward.reached))), strict=True))
+            self._conclude(self._ended(backward, Outline(trace.walk, self.tensors), loss), trace.taints, totals)
 
-    def _conclude(self, ended: _Ended, taints: Taints, bad: list[Leaf]) -> None:
-        """`bad` are the leaves whose `.grad` was not finite after the pass."""
+    def _conclude(self, ended: _Ended, taints: Taints, totals: dict[Leaf, Any]) -> None:
+        """`totals` are those of each `.grad` after the pass. None for one that cannot be read, such as a sparse one."""
+        sound = {leaf for leaf, total in totals.items() if total is not None and math.isfinite(total)}
+        bad = {leaf for leaf, total in totals.items() if total is not None} - sound
         backward, is_loss_finite = ended.backward, ended.loss.is_finite is not False
         if not taints.firsts:
             if backward.accumulates and bad and not (self._pending or self.history.ruined):
-                self._infer(ended, set(bad))
+                self._infer(ended, bad)
             return
-        makers, stubs, spoiled = ended.inferred | makers_behind(backward.roots), ended.outline.stubs, set(bad)
+        makers, stubs = ended.inferred | makers_behind(backward.roots), ended.outline.stubs
         known = taints.origins if is_loss_finite else taints.origins | taints.handed
         for key, values in islice(taints.firsts.items(), _MOST_CULPRITS):
             reached = taints.downstream(stubs[key])
@@ -232,7 +234,7 @@ class NonFiniteGradients(Sensor):
             oldest = min((each for each in reached if each.key in known), key=lambda each: each.sequence, default=None)
             origin = Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key]) if oldest else None
             birth = None if is_loss_finite else self._birth_behind(origin or first)
-            leaves = [each.leaf for each in reached if each.leaf and (each.leaf in spoiled or not backward.accumulates)]
+            leaves = [each.leaf for each in reached if each.leaf and each.leaf not in sound]
             found = NonFinite(backward, first, origin, (), "NaN" if taints.has_nan else "Inf")
             self._await(replace(found, is_loss_finite=is_loss_finite, birth=birth), leaves, ended)
 

@@ -38,6 +38,19 @@ def test_light_steps_never_wait_for_the_device_and_no_bit_changes(device, option
     assert watched.stdout.splitlines()[:-1] == (said if device == "cuda" else ["backward on the main thread"])
 
 
+def test_a_gradient_penalty_is_left_alone_and_lets_the_steps_go_light(device):
+    alone, watched = (train(device, "correct", "penalty", watched=is_watched) for is_watched in (False, True))
+    assert (watched.status, watched.alarms, watched.stdout) == (0, [], alone.stdout), watched.stderr
+    assert (watched.coverage.backward_passes, watched.coverage.checked_closely) == (120, 96)
+
+
+def test_a_whole_step_can_be_captured_in_a_cuda_graph(device):
+    command = [sys.executable, str(PROGRAM.with_name("captured.py")), device]
+    alone, watched = run_command(command, watched=False), run_command(command, flags=["--check-functions"])
+    assert (watched.status, watched.alarms, watched.stdout) == (0, [], alone.stdout), watched.stderr
+    assert alone.result
+
+
 @with_and_without_checkpoint
 @pytest.mark.parametrize(
     ("mode", "rule", "step"), [("loud", "saved-tensor-modified", 55), ("silent", "hidden-write", 52)]

@@ -21,24 +21,24 @@ PENALTY = """
 IN_PLACE = "nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.ELU(inplace=True), nn.Linear(8, 3))"
 CHECKPOINT = "from torch.utils.checkpoint import checkpoint"
 CORRECT = {
-    "gradient penalty": dict(net=IN_PLACE, loss=PENALTY),
-    "second derivative": dict(
-        loss="""
+    "gradient penalty": {"net": IN_PLACE, "loss": PENALTY},
+    "second derivative": {
+        "loss": """
             (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
             (bend,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
             loss = (bend + slope).square().mean()
         """
-    ),
-    "graph in .grad": dict(
-        net=IN_PLACE,
-        loss="""
+    },
+    "graph in .grad": {
+        "net": IN_PLACE,
+        "loss": """
             net(x).square().mean().backward(create_graph=True)
             loss = sum(p.grad.square().sum() for p in net.parameters())
             net.zero_grad()
         """,
-    ),
-    "inner loop": dict(
-        loss="""
+    },
+    "inner loop": {
+        "loss": """
             weights = dict(net.named_parameters())
             for inner in range(3):
                 loss = F.cross_entropy(torch.func.functional_call(net, weights, x), y)
@@ -46,15 +46,17 @@ CORRECT = {
                 weights = {name: w - 0.1 * g for (name, w), g in zip(weights.items(), grads)}
             loss = F.cross_entropy(torch.func.functional_call(net, weights, x), y)
         """
-    ),
-    "reentrant checkpoint": dict(
-        net=IN_PLACE, prepare=CHECKPOINT, loss="loss = checkpoint(net, x.requires_grad_(), use_reentrant=True).sum()"
-    ),
-    "backward in a hook": dict(
-        net=IN_PLACE,
-        prepare="def replay(grad):\n    with torch.enable_grad():\n        net(x).backward(grad)",
-        loss="out = net(x).detach().requires_grad_()\nout.register_hook(replay)\nloss = F.cross_entropy(out, y)",
-    ),
+    },
+    "reentrant checkpoint": {
+        "net": IN_PLACE,
+        "prepare": CHECKPOINT,
+        "loss": "loss = checkpoint(net, x.requires_grad_(), use_reentrant=True).sum()",
+    },
+    "backward in a hook": {
+        "net": IN_PLACE,
+        "prepare": "def replay(grad):\n    with torch.enable_grad():\n        net(x).backward(grad)",
+        "loss": "out = net(x).detach().requires_grad_()\nout.register_hook(replay)\nloss = F.cross_entropy(out, y)",
+    },
 }
 
 
@@ -108,25 +110,26 @@ def test_windows_that_open_and_close_raise_no_alarm(tmp_path, name):
     [
         (
             "hidden-write",
-            dict(
-                loss=PENALTY, backward="if step >= start:\n    net[2].weight.data.mul_(0.5)  # guilty\nloss.backward()"
-            ),
+            {
+                "loss": PENALTY,
+                "backward": "if step >= start:\n    net[2].weight.data.mul_(0.5)  # guilty\nloss.backward()",
+            },
         ),
         (
             "saved-tensor-modified",
-            dict(
-                loss="""
+            {
+                "loss": """
                     (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
                     loss = slope.square().mean()
                     if step >= start:
                         slope += 1  # guilty
                 """
-            ),
+            },
         ),
         (
             "saved-tensor-modified",
-            dict(
-                prepare=f"""
+            {
+                "prepare": f"""
                     {CHECKPOINT}
                     def block(x):
                         h = net(x).sigmoid()
@@ -134,17 +137,17 @@ def test_windows_that_open_and_close_raise_no_alarm(tmp_path, name):
                             h += 1  # guilty
                         return h
                 """,
-                loss="loss = checkpoint(block, x.requires_grad_(), use_reentrant=True).sum()",
-            ),
+                "loss": "loss = checkpoint(block, x.requires_grad_(), use_reentrant=True).sum()",
+            },
         ),
         (
             "nonfinite-gradient",
-            dict(
-                loss="""
+            {
+                "loss": """
                     (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
                     loss = (slope * (step < start)).square().sum(1).sqrt().mean()  # guilty
                 """
-            ),
+            },
         ),
     ],
     ids=["hidden write", "write to a gradient", "write in a checkpoint", "NaN"],

@@ -4,21 +4,21 @@ import json
 
 import pytest
 from forked import marked_lines, run_file, write_program
-from loops import BY_HAND, OPTIMIZERS, loop
+from loops import BY_HAND, LATE, OPTIMIZERS, loop
 
 from gradsan.session.schedule import FIRST_STEPS, PERIOD, WINDOW
 
 METER = "import json\nfrom device_reads import Meter, capturing, pretend_device\nmeter, reads = Meter(), []"
 ON_DEVICE = f"{METER}\npretend_device()"
-COUNTED = dict(last="reads.append(meter.take())", end="print(json.dumps(reads))")
+COUNTED = {"last": "reads.append(meter.take())", "end": "print(json.dumps(reads))"}
 CLIP = "nn.utils.clip_grad_norm_(net.parameters(), 1.0)"
 SCALER = 'scaler = torch.amp.GradScaler("cpu", init_scale=128)'
-SCALED = dict(
-    setup=SCALER,
-    backward="scaler.scale(loss).backward()",
-    between=f"scaler.unscale_(optimizer)\n{CLIP}",
-    step="scaler.step(optimizer)\nscaler.update()",
-)
+SCALED = {
+    "setup": SCALER,
+    "backward": "scaler.scale(loss).backward()",
+    "between": f"scaler.unscale_(optimizer)\n{CLIP}",
+    "step": "scaler.step(optimizer)\nscaler.update()",
+}
 FUNCTION = """
 class Square(torch.autograd.Function):
     @staticmethod
@@ -33,33 +33,33 @@ class Square(torch.autograd.Function):
 CHECKPOINT = "loss = torch.utils.checkpoint.checkpoint(net, x.requires_grad_(), use_reentrant={}).square().mean()"
 PROGRAMS = {
     "plain": {},
-    **{name: dict(optimizer=optimizer, between=CLIP) for name, optimizer in OPTIMIZERS.items()},
-    "by hand": dict(optimizer="", step=BY_HAND),
+    **{name: {"optimizer": optimizer, "between": CLIP} for name, optimizer in OPTIMIZERS.items()},
+    "by hand": {"optimizer": "", "step": BY_HAND},
     "scaler": SCALED,
     "fused scaler": dict(SCALED, optimizer=OPTIMIZERS["fused"]),
-    "warm-up": dict(
-        setup="rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 8, 1))",
-        step="optimizer.step()\nrates.step()",
-    ),
-    "autocast": dict(loss='with torch.autocast("cpu"):\n    loss = F.cross_entropy(net(x), y)'),
-    "half weights": dict(prepare="net.bfloat16()", loss="loss = F.cross_entropy(net(x.bfloat16()), y)"),
-    "large layers": dict(net="nn.Sequential(nn.Linear(4, 3000), nn.ReLU(inplace=True), nn.Linear(3000, 3))"),
-    "batch norm": dict(net="nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(True), nn.Linear(8, 3))"),
-    "singular": dict(loss="loss = (net(x).square().sum(1) + 1).sqrt().log().mean()"),
-    "log softmax": dict(loss="loss = F.nll_loss(net(x).log_softmax(1), y)"),
-    "numpy": dict(first="x = torch.from_numpy(x.numpy().copy())"),
-    "function": dict(prepare=FUNCTION, loss="loss = Square.apply(net(x)).mean()"),
-    "checkpoint": dict(prepare="import torch.utils.checkpoint", loss=CHECKPOINT.format(False)),
-    "reentrant checkpoint": dict(prepare="import torch.utils.checkpoint", loss=CHECKPOINT.format(True)),
-    "edited gradients": dict(between="for p in net.parameters():\n    p.grad.mul_(0.5).clamp_(-1, 1)"),
-    "average": dict(
-        setup="import copy\naverage = copy.deepcopy(net).requires_grad_(False).bfloat16()",
-        step="""
+    "warm-up": {
+        "setup": "rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 8, 1))",
+        "step": "optimizer.step()\nrates.step()",
+    },
+    "autocast": {"loss": 'with torch.autocast("cpu"):\n    loss = F.cross_entropy(net(x), y)'},
+    "half weights": {"prepare": "net.bfloat16()", "loss": "loss = F.cross_entropy(net(x.bfloat16()), y)"},
+    "large layers": {"net": "nn.Sequential(nn.Linear(4, 3000), nn.ReLU(inplace=True), nn.Linear(3000, 3))"},
+    "batch norm": {"net": "nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(True), nn.Linear(8, 3))"},
+    "singular": {"loss": "loss = (net(x).square().sum(1) + 1).sqrt().log().mean()"},
+    "log softmax": {"loss": "loss = F.nll_loss(net(x).log_softmax(1), y)"},
+    "numpy": {"first": "x = torch.from_numpy(x.numpy().copy())"},
+    "function": {"prepare": FUNCTION, "loss": "loss = Square.apply(net(x)).mean()"},
+    "checkpoint": {"prepare": "import torch.utils.checkpoint", "loss": CHECKPOINT.format(False)},
+    "reentrant checkpoint": {"prepare": "import torch.utils.checkpoint", "loss": CHECKPOINT.format(True)},
+    "edited gradients": {"between": "for p in net.parameters():\n    p.grad.mul_(0.5).clamp_(-1, 1)"},
+    "average": {
+        "setup": "import copy\naverage = copy.deepcopy(net).requires_grad_(False).bfloat16()",
+        "step": """
             optimizer.step()
             for old, new in zip(average.parameters(), net.parameters()):
                 old.lerp_(new.detach().bfloat16(), 0.5)
         """,
-    ),
+    },
 }
 SEVERAL_PASSES = {
     "accumulation": dict(
@@ -67,12 +67,12 @@ SEVERAL_PASSES = {
         loss="",
         backward="for part in range(4):\n    scaler.scale(F.cross_entropy(net(x + part), y) / 4).backward()",
     ),
-    "gradient penalty": dict(
-        loss="""
+    "gradient penalty": {
+        "loss": """
             (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
             loss = F.cross_entropy(net(x), y) + slope.square().mean()
         """
-    ),
+    },
 }
 TRANSFORMER = dict(
     SCALED,
@@ -127,12 +127,20 @@ def test_light_steps_do_read_a_loss_and_a_gradient_on_the_cpu(tmp_path):
 def test_nothing_is_read_or_computed_during_capture(tmp_path, name):
     parts = dict((PROGRAMS | SEVERAL_PASSES)[name], last="reads.append(meter.take() | meter.operations)")
     # Most sensors have questions open by then. The capture covers close steps, a window's end and light steps.
-    start = "if step == 2:\n    assert meter.operations\n    meter.operations.clear()\n    (block := capturing()).__enter__()"
+    start = "if step == 2: assert meter.operations; meter.operations.clear(); (block := capturing()).__enter__()"
     parts["first"] = f"{start}\n{parts.get('first', '')}"
     program = loop(**parts, steps=FIRST_STEPS + 4, end="block.__exit__(None, None, None)\nprint(json.dumps(reads[2:]))")
     outcome = run_file(write_program(tmp_path, f"{METER}\n{program}"), check_functions=True)
     assert (outcome.status, outcome.alarms) == (0, []), outcome.stderr
     assert beyond(0, json.loads(outcome.stdout.splitlines()[0])) == {}
+
+
+@pytest.mark.parametrize("steps", [LATE + 2, PERIOD + 2], ids=["at the end", "at the next window"])
+def test_a_nan_in_a_light_step_on_a_device_is_noticed_later(tmp_path, steps):
+    program = loop(loss=f"loss = (net(x) * (step != {LATE})).square().sum().sqrt()", steps=steps)
+    path = write_program(tmp_path, f"from device_reads import pretend_device\npretend_device()\n{program}")
+    [alarm] = run_file(path).alarms
+    assert (alarm.rule, alarm.watch_steps) == ("nonfinite-gradient", f"{FIRST_STEPS}:{min(steps, PERIOD)}")
 
 
 @pytest.mark.parametrize("step", [1, 30], ids=["all nodes hooked", "risky nodes hooked"])

@@ -1,4 +1,4 @@
-"""Takes a device, a mode, and any of `checkpoint` and `no-sync`. On a GPU, backward runs on the engine's own thread."""
+"""Takes a device, a mode, and any of `checkpoint`, `penalty` and `no-sync`. On a GPU, backward has its own thread."""
 
 import os
 import sys
@@ -30,12 +30,17 @@ def block(x):
 
 
 for step in range(60):
-    if forbids_sync and step == 48:
+    if forbids_sync and step == 1:
         torch.cuda.set_sync_debug_mode("error")
-    x = torch.randn(6, 4, device=device)
+    if forbids_sync and step == 48:
+        # gradsan lifts the ban for the waits of close steps. From here on, it does not learn of the ban.
+        torch.cuda.get_sync_debug_mode = lambda: 0
+    x = torch.randn(6, 4, device=device, requires_grad="penalty" in options)
     h = checkpoint(block, stem(x), use_reentrant=True) if "checkpoint" in options else block(stem(x))
     scale = 0.0 if mode == "nan" and step >= 55 else 1.0
     loss = (scale * (h - x)).square().sum(1).sqrt().mean()  # guilty: nan
+    if "penalty" in options:
+        loss = loss + torch.autograd.grad(h.sum(), x, create_graph=True)[0].square().mean()
     optimizer.zero_grad()
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)

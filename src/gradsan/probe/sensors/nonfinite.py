@@ -219,7 +219,7 @@ class NonFiniteGradients(Sensor):
 
     def _conclude(self, ended: _Ended, taints: Taints, totals: dict[Leaf, Any]) -> None:
         """`totals` are those of each `.grad` after the pass. None for one that cannot be read, such as a sparse one."""
-        sound = {leaf for leaf, total in totals.items() if total is not None and math.isfinite(total)}
+        sound = {leaf for leaf, total in totals.items() if total is not None and not flagged([total])}
         bad = {leaf for leaf, total in totals.items() if total is not None} - sound
         backward, is_loss_finite = ended.backward, ended.loss.is_finite is not False
         if not taints.firsts:

@@ -36,10 +36,10 @@ def jobs_of(traces: Iterable[Trace]) -> dict[tuple[str, int], list[Trace]]:
     return jobs
 
 
-def missing_ranks(traces: Iterable[Trace]) -> list[int]:
-    """The ranks that were not compared, since no trace of theirs is here."""
+def missing_ranks(traces: Iterable[Trace]) -> set[int]:
+    """The ranks of these jobs that have no trace here."""
     present = {job: {trace.rank for trace in ranks} for job, ranks in jobs_of(traces).items()}
-    return sorted({rank for (_, world), ranks in present.items() for rank in range(world) if rank not in ranks})
+    return {rank for (_, world), ranks in present.items() for rank in range(world) if rank not in ranks}
 
 
 def _positions(trace: Trace) -> dict[str, dict[_Key, int]]:

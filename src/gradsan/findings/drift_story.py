@@ -1,5 +1,6 @@
 """Tells a `rank-divergence` finding."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -154,10 +155,14 @@ STORIES = {
     ),
     "unknown": (
         "",
-        "they agree before this, and differ after it",
+        "the ranks agree before this, and differ after it",
         "",
         "look for what depends on the rank: a write, the optimizer's state, or a reduction that is missing",
     ),
+}
+_SINGULAR = {
+    **{f"they {verb}": f"it {verb}s" for verb in ("start", "begin")},
+    **{"they are": "it is", "theirs": "this one", "their": "its", "them": "it"},
 }
 _REPLICAS = {"wrap": "this makes the weights replicas", "replicate": "this takes the weights for replicas"}
 
@@ -171,6 +176,8 @@ def tell(drifts: Sequence[Drift], cause: Cause, others: Sequence[int], severity:
     place = place if cause.is_proved else replace(place, inferred=True)
     if cause.only_on is not None:
         label += f" on rank {ranks[cause.only_on]}, but not on rank {ranks[1 - cause.only_on]}"
+    if len(drifts) == 1:
+        reason, label = _singular(reason), _singular(label)
     events = [Event(place, label)]
     if cause.act and cause.act.related and related and cause.act.related != cause.act.place:
         events.insert(int(cause.kind in {"no-sync", "local"}), Event(cause.act.related, related))
@@ -184,9 +191,6 @@ def tell(drifts: Sequence[Drift], cause: Cause, others: Sequence[int], severity:
 
     count = len(drifts)
     message = f"{_names(drifts)} {'differs' if count == 1 else 'differ'} between ranks"
-    if count == 1:
-        reason = reason.replace("their", "its").replace("they start", "it starts").replace("they are", "it is")
-        reason = reason.replace(" them", " it")
     finding = Finding(RULE, severity, message + f", because {reason}" * bool(reason), place, events, step=drift.step)
     finding.ranks = sorted({ranks[0], *others})
     verb = "differs" if len(others) == 1 else "differ"
@@ -201,6 +205,10 @@ def tell(drifts: Sequence[Drift], cause: Cause, others: Sequence[int], severity:
             Remedy("if each rank is meant to have its own, add `# gradsan: ignore[rank-divergence]`")
         )
     return finding
+
+
+def _singular(text: str) -> str:
+    return re.sub("|".join(_SINGULAR), lambda found: _SINGULAR[found[0]], text)
 
 
 def _step(pair: Sequence[Sample]) -> int:

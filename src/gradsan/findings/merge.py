@@ -46,7 +46,7 @@ def merge_reports(reports: Sequence[Report]) -> Report:
     if any(len({trace.rank for trace in ranks}) < len(ranks) for ranks in jobs_of(traces).values()):
         traces = []
         problems.append("the same rank is in several reports, so ranks were compared only within each report")
-    elif len(reports) > 1 and traces:
+    elif traces and (len(reports) > 1 or reports[0].unfinished):
         # One machine alone may have seen too little to name the cause, or all the ranks that differ.
         findings = [each for report in reports for each in report.findings if each.rule != RULE or not report.traces]
         found = compare_ranks(traces, "ended" if all(report.is_whole_run for report in reports) else "cut short")

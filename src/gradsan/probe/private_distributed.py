@@ -12,6 +12,7 @@ from gradsan.probe import private
 # Modules, and what is patched in them.
 GROUPS, GROUP_CHANGE = "torch.distributed.distributed_c10d", "_update_default_pg"
 SHARDED_PARAMETERS, SHARDING = "torch.distributed.fsdp._fully_shard._fsdp_param", "_init_sharded_param"
+SHARDING_PACKAGE = "torch.distributed.fsdp._fully_shard"
 SHARDED_MODULES = "torch.distributed.fsdp._fully_shard._fully_shard"
 # The methods of a process group that move a tensor's values. The first argument of each holds what it writes or sends.
 EXCHANGES = (

@@ -72,9 +72,9 @@ def summary_lines(report: Report) -> list[Line]:
         lines.append(remark(f"not in the baseline: {', '.join(new)}" if new else "nothing is new against the baseline"))
     if coverage.unseen:
         lines.append(remark(f"not seen: {'; '.join(coverage.unseen)}"))
-    if missing := missing_ranks(report.traces):
+    if missing := missing_ranks(report.traces).difference(process.rank for process in report.processes):
         how = "to compare the ranks of several machines, give all their reports to `gradsan report`"
-        lines.append(remark(f"no weights were seen of {rank_words(missing)}; {how}"))
+        lines.append(remark(f"not in this report: {rank_words(missing)}; {how}"))
     if report.unfinished and report.exit_status >= 0:
         lines.append(remark(f"the report is unfinished: it covers the run's first {counted(coverage.steps, 'step')}"))
     return lines

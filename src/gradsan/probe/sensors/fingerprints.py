@@ -20,7 +20,7 @@ from gradsan.probe.python.patches import Patches
 from gradsan.probe.read.fingerprints import Checksums, Row, fetch_rows, norms_of
 from gradsan.probe.record.taps import Taps
 from gradsan.probe.sensor import Sensor
-from gradsan.probe.state.tensors import Tensors, gradient_of, groups_of
+from gradsan.probe.state.tensors import Tensors, groups_of
 from gradsan.probe.state.threads import Threads
 from gradsan.probe.state.tier import Tier
 
@@ -150,7 +150,7 @@ class WeightFingerprints(Sensor):
         if not (self._has_joined and private.may_read_values()):
             return {}
         own = (leaf for leaf in leaves if self._leaves.get(leaf) and not self.threads.is_foreign(leaf))
-        return self._checksums.of((leaf, gradient_of(leaf)) for leaf in own)
+        return self._checksums.of((leaf, getattr(leaf.tensor(), "grad", None)) for leaf in own)
 
     def pass_ended(self, backward: Backward, roots: Any) -> None:
         if backward.outer is None:

@@ -26,7 +26,7 @@ from gradsan.history.values import (
     StackEntry,
     Value,
 )
-from gradsan.probe import private
+from gradsan.probe import private, private_distributed
 from gradsan.probe.graph.walk import Pass, Walk
 from gradsan.probe.listener import Outlet
 from gradsan.probe.read.leaves import LiveLeaves
@@ -77,7 +77,8 @@ class Gradients(Sensor):
         return (tensor.is_leaf and tensor.grad is not None) or any(state.get(tensor) for state in states)
 
     def hook_registered(self) -> None:
-        self._was_hook_registered = True
+        # FSDP's own hooks only gather and reduce.
+        self._was_hook_registered |= not self._is_inside(private_distributed.SHARDING_PACKAGE)
 
     def close_pass_starting(self, run: Pass) -> None:
         """Catch up with clearing that was not seen, as in compiled code."""
@@ -128,13 +129,13 @@ class Gradients(Sensor):
             if leaf.contributions and tuple(leaf.contributions) != self._read:
                 self._read = tuple(leaf.contributions)
                 self.outlet.emit(GradientsRead(self._read))
-            if leaf.read_clock < leaf.grad_clock and not self._is_clipping():
+            if leaf.read_clock < leaf.grad_clock and not self._is_inside(torch.nn.utils.clip_grad.__name__):
                 leaf.read_clock = self.history.tick()
 
-    def _is_clipping(self) -> bool:
+    def _is_inside(self, package: str) -> bool:
         frame: FrameType | None = sys._getframe()
         while frame is not None and not self.stacks.entry(frame).is_user:
-            if frame.f_code.co_filename == torch.nn.utils.clip_grad.__file__:
+            if str(frame.f_globals.get("__name__")).startswith(package):
                 return True
             frame = frame.f_back
         return False

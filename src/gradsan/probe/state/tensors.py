@@ -55,7 +55,8 @@ def values_of(leaf: Leaf) -> Any:
 
 
 def gradient_of(leaf: Leaf) -> Any:
-    return getattr(leaf.tensor(), "grad", None)
+    """This rank's part of it."""
+    return private.local_part(getattr(leaf.tensor(), "grad", None))
 
 
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from gradsan.findings.drift_causes import Cause, cause_of
+from gradsan.findings.drift_causes import PASSES, Cause, cause_of
 from gradsan.findings.drift_story import tell
 from gradsan.findings.drifts import Drift, Moment, Side, differs_now, drift_of, moments
 from gradsan.findings.model import Finding, Severity
@@ -95,7 +95,7 @@ def _counts(drift: Drift, cause: Cause) -> bool:
     is_twin = drift.same("computed") or drift.same("applied")
     if is_twin and drift.sides[0].trace.is_coupled:
         return True
-    return ours == theirs == "beside" and cause.kind in {"left-out", "outside"}
+    return ours == theirs == "beside" and cause.kind in {"left-out", "outside", "use"}
 
 
 def _findings(found: list[tuple[Drift, Cause, list[int]]], progress: Progress) -> Iterator[Finding]:
@@ -116,6 +116,10 @@ def _findings(found: list[tuple[Drift, Cause, list[int]]], progress: Progress) -
         yield tell(drifts, cause, sorted(set().union(*(ranks for *_, ranks in group))), severity)
 
 
+def _is_trained(side: Side) -> bool:
+    return any(act.kind in PASSES and side.position in unpack(act.weights) for act in side.trace.acts or ())
+
+
 def _is_kept_apart(side: Side) -> bool:
     """Whether the program also leaves the weight out when it broadcasts the others, as for an expert of its own."""
     broadcasts = [act for act in side.trace.acts or () if act.kind == "broadcast"]
@@ -131,9 +135,13 @@ def _severity(drifts: list[Drift], cause: Cause, progress: Progress) -> Severity
     # Some kernels add in another order each time.
     if cause.kind in {"write", "edit", "use", "unknown"} and all(drift.may_be_rounding for drift in drifts):
         return None
-    if cause.kind == "outside" and any("," in drift.sides[0].weight.description for drift in drifts):
+    side = drifts[0].sides[0]
+    if cause.kind == "write" and not any(_is_trained(drift.sides[0]) for drift in drifts):
+        return "note"  # A frozen parameter may hold a rank's own statistics.
+    is_guess = side.weight.basis == "beside" and cause.kind in {"outside", "use"}
+    if is_guess and any("," in drift.sides[0].weight.description for drift in drifts):
         return "note"  # Whole layers may be a head of the rank's own.
-    if cause.kind == "left-out" and _is_kept_apart(drifts[0].sides[0]):
+    if cause.kind == "left-out" and _is_kept_apart(side):
         return "note"
     may_be_local = cause.kind in _LOCAL and progress != "ended" and steps < _LOCAL_PATIENCE
     return "note" if may_be_local else "warning"

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from gradsan.findings.drifts import Drift
 from gradsan.findings.traces import Act
 
 # How a backward pass left the gradients, and how they were reduced by hand.
 _UNREDUCED = ("no-sync", "local", "bypass", "again", "late")
-_PASSES = ("backward", "synced", *_UNREDUCED)
-_REDUCTIONS = ("reduce", "reduce-copy")
+PASSES = ("backward", "synced", *_UNREDUCED)
+_REDUCTIONS = ("reduce", "reduce-copy", "reduce-to-one")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def cause_of(drift: Drift) -> Cause:
     starts = drift.agreed or (None, None)
     ours, theirs = (side.acts(start, end) for side, start, end in zip(drift.sides, starts, drift.parted, strict=True))
     both = ours, theirs
-    if drift.agreed is None and not _last(ours, "step", *_PASSES):
+    if drift.agreed is None and not _last(ours, "step", *PASSES):
         is_late = drift.sides[0].weight.basis == "ddp" and not _last(ours, "wrap", "replicate")
         return Cause("late", None) if is_late else _at_start(both)
     if not drift.is_dated and (cause := _in_light_steps(drift, both)):
@@ -39,7 +40,7 @@ def cause_of(drift: Drift) -> Cause:
     # What only one rank was seen to do, the other may have done in a light step.
     if cause is None or (cause.only_on is not None and not drift.is_dated and cause.kind not in _UNREDUCED):
         ours = drift.sides[0].acts(None, drift.parted[0])
-        fallback = _last(ours, "use" if drift.same("computed") is False else "step") or _last(ours, "step", *_PASSES)
+        fallback = _last(ours, "use" if drift.same("computed") is False else "step") or _last(ours, "step", *PASSES)
         cause = Cause("use" if fallback and fallback.kind == "use" else "unknown", fallback, is_proved=False)
     return cause
 
@@ -51,6 +52,10 @@ def _last(acts: Sequence[Act], *kinds: str) -> Act | None:
 def _since(acts: list[Act], *kinds: str) -> list[Act]:
     last = max((at for at, act in enumerate(acts) if act.kind in kinds), default=-1)
     return acts[last + 1 :]
+
+
+def _until_step(acts: list[Act]) -> list[Act]:
+    return list(takewhile(lambda act: act.kind != "step", acts))
 
 
 def _site(act: Act) -> tuple[str, int]:
@@ -92,7 +97,12 @@ def _in_light_steps(drift: Drift, both: Sequence[list[Act]]) -> Cause | None:
     ours, theirs = (sample.step - step for sample, step in zip(drift.parted, before, strict=True))
     side = int(theirs > ours)
     step = _last(drift.sides[side].acts(None, drift.parted[side]), "step")
-    return Cause("step on some", step, is_proved=False, only_on=side) if step and ours != theirs else None
+    if step and ours != theirs:
+        return Cause("step on some", step, is_proved=False, only_on=side)
+    # What keeps the reduction from happening in later close steps has probably done so before.
+    later = _last(drift.sides[0].acts(drift.agreed and drift.agreed[0], drift.sides[0].trace.samples[-1]), *PASSES)
+    is_unreduced = later is not None and later.kind in _UNREDUCED and not _last(both[0], *_REDUCTIONS)
+    return Cause(later.kind, later, is_proved=later in both[0]) if later and is_unreduced else None
 
 
 def _in_gradients(drift: Drift, both: Sequence[list[Act]]) -> Cause | None:
@@ -103,29 +113,31 @@ def _in_gradients(drift: Drift, both: Sequence[list[Act]]) -> Cause | None:
             if cause := _unreduced(drift, acts):
                 other = _unreduced(drift, both[1 - side])
                 return cause if other else Cause(cause.kind, cause.act, cause.is_proved, only_on=side)
-    edits = [_since(acts, *_PASSES, "reduce") for acts in both]
+    edits = [_since(_until_step(_since(acts, *PASSES)), "reduce") for acts in both]
     is_reduced = bool(computed or _last(both[0], "reduce"))
     cause = _one_sided(edits, "edit")
+    if all(_last(acts, "step") for acts in both):
+        cause = cause or _one_sided(edits, "clear")
+    elif any(_last(acts, "step") for acts in both):
+        return None
     if applied is False and not cause and computed is False and not is_reduced and (hook := _last(both[0], "hook")):
         return Cause("hook", hook, is_proved=False)
-    if cause or applied is None:
-        return cause or (None if is_reduced or _last(both[0], "synced") else _unreduced_by_hand(edits[0]))
-    is_copied_back = _last(edits[0], "reduce-copy") is not None
-    return _on_all(edits[0], "edit", is_proved=is_reduced) if is_reduced or is_copied_back else None
-
-
-def _unreduced_by_hand(acts: list[Act]) -> Cause | None:
-    """Gradients that the program assigned, as from `autograd.grad`, pass no reduction."""
-    return None if _last(acts, *_REDUCTIONS) else _on_all(acts, "edit", is_proved=False)
+    if cause is not None:
+        return cause
+    if applied is False and (is_reduced or _last(edits[0], "reduce-copy")):
+        return _on_all(edits[0], "edit", is_proved=is_reduced)
+    # Gradients that the program assigns, as from `autograd.grad`, pass through no reduction.
+    is_assigned = computed is None and not (is_reduced or _last(both[0], "synced", *_REDUCTIONS))
+    return _on_all(edits[0], "edit", is_proved=False) if is_assigned else None
 
 
 def _unreduced(drift: Drift, acts: list[Act]) -> Cause | None:
     """Why this rank's gradient was not, or not wholly, reduced."""
-    last, after = _last(acts, *_PASSES), _since(acts, *_PASSES)
-    if _last(after, "step"):
-        after = after[: next(at for at, act in enumerate(after) if act.kind == "step")]
+    last, after = _last(acts, *PASSES), _until_step(_since(acts, *PASSES))
     if reduction := _last(after, *_REDUCTIONS):
         rest = _since(after, *_REDUCTIONS)
+        if reduction.kind == "reduce-to-one":
+            return Cause(reduction.kind, reduction)
         if reduction.kind == "reduce":
             return Cause("unawaited", reduction) if reduction.detail else None
         if _last(after, "reduce"):

@@ -69,6 +69,18 @@ STORIES = {
         "",
         "reduce `.grad` itself, or copy the result back into it",
     ),
+    "reduce-to-one": (
+        "only one rank gets the sum of their gradients",
+        "`reduce` leaves the other ranks without it",
+        "",
+        "use `all_reduce`, or `broadcast` the weights after each update",
+    ),
+    "clear on some": (
+        "only some ranks drop their gradients before the update",
+        "this clears their gradients",
+        "this decides whether it runs",
+        "skip the update on every rank or on none: `all_reduce` what the decision depends on",
+    ),
     "unawaited": (
         "nothing waits for the reduction of their gradients",
         "this returns at once, and the update does not wait for it",

@@ -95,7 +95,7 @@ class Drift:
     def has_returned(self) -> bool:
         """Whether a gap has closed again but for rounding, as when each rank perturbs its weights and steps back."""
         gaps = self._gaps()
-        return any(later < _CLOSED * earlier for earlier, later in pairwise(gaps))
+        return any(later < _CLOSED * earlier and earlier > 10 * _ROUNDING for earlier, later in pairwise(gaps))
 
 
 @lru_cache(maxsize=4096)

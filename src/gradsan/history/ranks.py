@@ -28,7 +28,10 @@ class Acted:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Declared:
-    """These leaves have replicas on the `peers`, for the reason `basis`; or are the rank's "own"."""
+    """These leaves have replicas on the `peers`, for the reason `basis`; or are the rank's "own".
+
+    A DTensor is also declared "sharded", with all the ranks of its mesh.
+    """
 
     basis: str
     leaves: Sequence[Leaf]

@@ -96,6 +96,14 @@ class Groups:
             counts[packed] = counts.get(packed, 0) + collectives_of(group)
         return counts
 
+    def mesh_of(self, tensor: Any) -> str:
+        """Empty for a plain tensor."""
+        layout = layout_of(tensor)
+        if layout is not None and hash(layout[0]) not in self._replicas:
+            with private.unobserved():
+                self._replicas[hash(layout[0])] = pack(map(int, layout[0].mesh.flatten()))
+        return "" if layout is None else self._replicas[hash(layout[0])]
+
     def replicas_of(self, tensor: Any) -> str | None:
         """The ranks that hold the same part of a DTensor. Empty if no other can, and None if its mesh does not tell."""
         layout = layout_of(tensor)

@@ -54,7 +54,7 @@ class Shards:
         old, stack = self.tensors.leaf_of(whole), self.stacks.here()
         new = self.tensors.value_of(sharded, stack).leaf = self.tensors.leaf_of(sharded, stack)
         new.made_at, new.made_clock = old.made_at or stack, old.made_clock
-        new.is_given, new.frozen_by = old.is_given, old.frozen_by
+        new.is_given, new.frozen_by, new.cast_by = old.is_given, old.frozen_by, old.cast_by
         self.outlet.emit(Resharded(old, new, stack))
 
     def _gather(self, original: Any, args: Any, kwargs: Any) -> None:

@@ -31,6 +31,7 @@ from gradsan.torchfacts.operators import KEEPING_ELEMENTS, UNSEEN, Role
 
 _MOST_FOLLOWED, _NEAREST = 20_000, 12
 _BETWEEN_STAGES = frozenset({"send", "recv", "alltoall", "alltoall_base", "all_to_all_single"})
+_SUMMING = frozenset({"allreduce", "allreduce_coalesced", "reduce"})
 _Spans = dict[int, list[tuple[int, Leaf]]]
 
 
@@ -91,10 +92,10 @@ class Exchanges(Sensor):
                 self._moves(name, tensor, stack)
 
     def _reduces_gradients(self, name: str, tensor: Any, args: Any, work: Any, stack: Stack) -> bool:
-        if not (name.startswith("allreduce") and tensor.is_floating_point()):
+        if not (name in _SUMMING and tensor.is_floating_point()):
             return False
-        leaves, kind = self._owners(tensor), "reduce"
-        if not leaves:
+        leaves, kind = self._owners(tensor), "reduce-to-one" if name == "reduce" else "reduce"
+        if not leaves and name != "reduce":
             leaves, kind = self._sources(tensor), "reduce-copy"
             self._copies.update([private.storage_of(tensor)] if leaves else ())
         if leaves:
@@ -175,12 +176,21 @@ class Exchanges(Sensor):
                 self._exchanged = 0
             if not self.threads.is_stepping and write.stack != leaf.made_at:
                 self._changed("write", leaf, write.stack, sources)
-        elif (owner := GRADIENT_OF.on(write.aliases[0])) and write.op.removeprefix(private.FOREACH) != "zero_":
-            self._changed("edit", owner, write.stack, sources)
+        elif owner := GRADIENT_OF.on(write.aliases[0]):
+            self._changed(
+                "clear" if write.op.removeprefix(private.FOREACH) == "zero_" else "edit", owner, write.stack, sources
+            )
 
     def grad_assigned(self, tensor: Any, grad: Any) -> None:
-        if grad is not None and (leaf := self.tensors.known_leaf(tensor)) is not None:
+        if (leaf := self.tensors.known_leaf(tensor)) is None:
+            return
+        if grad is None:
+            self.grads_cleared([leaf])
+        else:
             self._changed("edit", leaf, self.stacks.here(), (self.tensors.value_of(grad, ()),))
+
+    def grads_cleared(self, leaves: Sequence[Leaf]) -> None:
+        self.outlet.emit(Acted("clear", leaves, self.stacks.here()))
 
     def _changed(self, kind: str, leaf: Leaf, stack: Stack, sources: tuple[Value, ...]) -> None:
         behind = breadth_first(sources if self._copies else (), lambda value: value.inputs[:4], _NEAREST)

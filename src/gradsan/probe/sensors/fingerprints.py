@@ -109,8 +109,8 @@ class WeightFingerprints(Sensor):
                 self._leaves[leaf] = peers != ""
                 if peers:
                     self.outlet.emit(Declared("dtensor", [leaf], peers))
-                if private_distributed.layout_of(leaf.tensor()):
-                    self.outlet.emit(Exchanged(are_activations=True))
+                if mesh := self.groups.mesh_of(leaf.tensor()):
+                    self.outlet.emit(Declared("sharded", [leaf], mesh), Exchanged(are_activations=True))
 
     def close_pass_starting(self, run: Pass) -> None:
         if run.backward.outer is None and private_distributed.has_peers():

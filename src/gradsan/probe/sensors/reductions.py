@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradsan.history.events import Update
 from gradsan.history.log import History
 from gradsan.history.ranks import Acted, Declared, Exchanged, Mixed
 from gradsan.history.values import Backward, Leaf, Stack
@@ -22,6 +23,7 @@ from gradsan.probe.state.tensors import Tensors
 from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.operators import Op
 
+_IDLE_STEPS = 8
 _LOCAL_SGD_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook"
 
 
@@ -40,6 +42,9 @@ class _Wrapper:
     switch: Stack = ()
     hook: Stack = ()
     pass_clock: int = 0
+    # The step of its latest forward pass that prepared a reduction, and whether a pause in those was looked into.
+    armed_step: int = 0
+    was_idle: bool = False
 
 
 @dataclass(eq=False)
@@ -87,6 +92,8 @@ class Reductions(Sensor):
     def _enter(self, original: Any, args: Any, kwargs: Any) -> Any:
         if self.tier.is_close:
             self.guard.run(self._entering, args[0])
+        if args[0].require_backward_grad_sync and (wrapper := self._wrappers.get(args[0])):
+            wrapper.armed_step = self.history.step
         return original(*args, **kwargs)
 
     def _entering(self, model: Any) -> None:
@@ -123,6 +130,13 @@ class Reductions(Sensor):
                 self._thawed.setdefault(leaf, stack)
             else:
                 self._thawed.pop(leaf, None)
+
+    def stepped(self, update: Update) -> None:
+        """A call past the wrapper builds the same graph as before, so nothing else would ask for a close look."""
+        for wrapper in list(self._wrappers.values()) if update.step % _IDLE_STEPS == 0 else ():
+            if not (self.tier.is_close or wrapper.was_idle) and update.step > wrapper.armed_step + _IDLE_STEPS:
+                wrapper.was_idle = True
+                self.outlet.look_closer()
 
     def catch_up(self) -> None:
         for wrapper in self._wrappers.values():

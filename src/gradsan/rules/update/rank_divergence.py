@@ -19,8 +19,9 @@ _MOST_ACTS, _MOST_WEIGHTS = 1024, 4096
 _MOST_SCANS = 8
 # A prime, so that every bit of a checksum counts in its cell.
 _CELLS = 16**WIDTH - 3
+_INSIDE_BUILDERS = frozenset({"__init__", "<listcomp>", "<genexpr>"})
 # The test around these is part of their story.
-_CONDITIONAL = frozenset({"write", "edit", "step", "state", "schedule", "reduce", "reduce-copy", "left-out"})
+_CONDITIONAL = frozenset({"write", "edit", "clear", "step", "state", "schedule", "reduce", "reduce-copy", "left-out"})
 
 # By kind, stack, detail and related stack, the leaves. In the order of the last time that each was done.
 _Acts = dict[tuple[str, Stack, str, Stack], set[Leaf]]
@@ -31,6 +32,8 @@ class RankTrace(Detector):
         super().__init__(context)
         self._joined: Joined | None = None
         self._declared: dict[Leaf, tuple[str, str]] = {}
+        # The ranks that each DTensor spans.
+        self._meshes: dict[Leaf, str] = {}
         self._mixed: set[Leaf] = set()
         self._is_coupled = self._spans_ranks = self._has_news = self._has_stepped = False
         # Since the last sample, and before each sample that is still on its device.
@@ -48,6 +51,9 @@ class RankTrace(Detector):
 
     @handles(Declared)
     def declared(self, event: Declared) -> None:
+        if event.basis == "sharded":
+            self._meshes |= dict.fromkeys(event.leaves, event.peers)
+            return
         for leaf in event.leaves:
             basis, peers = self._declared.get(leaf, ("", ""))
             # A gradient may be reduced within a machine and then between machines.
@@ -143,12 +149,15 @@ class RankTrace(Detector):
         replicas = {leaf: peers for leaf, (_, peers) in self._declared.items() if peers}
         # Unless the model spans ranks, what an optimizer trains beside replicas is most likely meant to be one.
         beside = {} if self._spans_ranks else {each: peers for x, peers in replicas.items() for each in x.optimizers}
+        # So is a plain tensor beside DTensors.
+        beside |= {each: peers for leaf, peers in self._meshes.items() for each in leaf.optimizers}
         weights = []
         for leaf in self._positions:
             near = next((("beside", beside[each]) for each in leaf.optimizers if each in beside), ("", ""))
-            made = innermost(leaf.made_at)
-            name = self._names.get(leaf) or made.assigned_name() or leaf.description
-            basis, peers = self._declared.get(leaf, near)
+            name = self._names.get(leaf) or innermost(leaf.made_at).assigned_name() or leaf.description
+            # The line that builds the whole model, rather than one in its constructor.
+            made = innermost(tuple(x for x in leaf.made_at if x.code.co_name not in _INSIDE_BUILDERS) or leaf.made_at)
+            basis, peers = self._declared.get(leaf, ("", "") if leaf in self._meshes else near)
             weights.append(Weight(name, leaf.description, made.place, basis, peers, leaf in self._mixed))
         return weights
 

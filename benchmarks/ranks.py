@@ -5,7 +5,6 @@ python benchmarks/ranks.py step      a step of a two-rank DDP run, plain and wat
 """
 
 import argparse
-import json
 import os
 import random
 import statistics
@@ -19,30 +18,10 @@ from gradsan.findings.model import Coverage, Place
 from gradsan.findings.report import Process, Report
 from gradsan.findings.storage import write_report
 from gradsan.findings.traces import WIDTH, Act, Sample, Trace, Weight
+from gradsan.settings import Settings
 
 WEIGHTS, STEPS, FAULTY_STEP = 100, 48, 20
-# Each prints the processor time and the wall time of a step, over a stretch with the usual share of close steps.
-PROGRAM = """
-import sys, time, torch, torch.distributed as dist
-from torch import nn
-dist.init_process_group("gloo")
-if sys.argv[1] == "mlp":
-    net, x = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)), torch.randn(64, 256)
-else:
-    net, x = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), torch.randn(8, 32, 64)
-model = nn.parallel.DistributedDataParallel(net)
-optimizer = torch.optim.AdamW(model.parameters())
-for step in range(900):
-    if step == 100:
-        began = time.process_time(), time.perf_counter()
-    optimizer.zero_grad()
-    model(x).square().mean().backward()
-    optimizer.step()
-if dist.get_rank() == 0:
-    print([(time.process_time() - began[0]) / 800, (time.perf_counter() - began[1]) / 800])
-time.sleep(0.5)
-dist.destroy_process_group()
-"""
+CLOSE_STEPS, LIGHT_STEPS = 10, 64
 
 
 def simulated(rank, world):
@@ -86,28 +65,59 @@ def merge():
     print(f"\n{text}")
 
 
-def step(pairs):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(PROGRAM)
+def timed(kind, watcher):
+    """The processor time of a close step and of a light one, in a new DDP model's training."""
+    import torch
+    from torch import nn
 
-        def times(model, *launcher):
-            command = [*launcher, *torchrun, "--nproc-per-node", "2", "train.py", model]
-            return json.loads(subprocess.run(command, cwd=folder, env=env, capture_output=True, check=True).stdout)
+    if watcher:
+        watcher.start()
+    if kind == "MLP":
+        net, x = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)), torch.randn(64, 256)
+    else:
+        net, x = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), torch.randn(8, 32, 64)
+    model = nn.parallel.DistributedDataParallel(net)
+    optimizer, clock = torch.optim.AdamW(model.parameters()), []
+    for _ in range(CLOSE_STEPS + LIGHT_STEPS + 4):
+        clock.append(time.process_time())
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    if watcher:
+        watcher.stop()
+    return (clock[CLOSE_STEPS - 1] - clock[3]) / (CLOSE_STEPS - 4), (clock[-1] - clock[-1 - LIGHT_STEPS]) / LIGHT_STEPS
 
-        for model in ("mlp", "transformer"):
-            runs = [(times(model), times(model, sys.executable, "-m", "gradsan", "run", "--")) for _ in range(pairs)]
-            for at, clock in enumerate(("processor", "wall")):
-                ratios = sorted(watched[at] / plain[at] for plain, watched in runs)
-                plain = statistics.median(plain[at] for plain, _ in runs)
-                spread = f"{ratios[0]:.3f} to {ratios[-1]:.3f}"
-                print(f"{model}, {clock} time: {plain * 1e3:.2f} ms, {statistics.median(ratios):.3f}x ({spread})")
+
+def step(rank, folder, pairs):
+    """Plain and watched stretches alternate in the same two processes, so that a busy machine slows both."""
+    import torch.distributed as dist
+
+    from gradsan.launch.crashes import ProcessWatcher
+    from gradsan.launch.sink import SpoolSink
+    from gradsan.session.schedule import PERIOD, WINDOW
+
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    settings, share = Settings(watch_steps=(0, CLOSE_STEPS - 1)), WINDOW / PERIOD
+    for kind in ("MLP", "transformer"):
+        runs = [(timed(kind, None), timed(kind, ProcessWatcher(settings, SpoolSink(folder)))) for _ in range(pairs)]
+        close, light = (statistics.median(watched[at] / plain[1] for plain, watched in runs) for at in range(2))
+        plain, whole = statistics.median(plain[1] for plain, _ in runs), share * close + (1 - share) * light
+        if rank == 0:
+            print(f"{kind}, {plain * 1e3:.1f} ms a step: close {close:.2f}x, light {light:.3f}x, in all {whole:.3f}x")
+    time.sleep(0.5)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=("merge", "step"))
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=31)
     options = parser.parse_args()
-    merge() if options.what == "merge" else step(options.pairs)
+    if options.what == "merge":
+        merge()
+    else:
+        os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+        from torch.multiprocessing import spawn
+
+        with tempfile.TemporaryDirectory() as scratch:
+            spawn(step, (scratch, options.pairs), nprocs=2)

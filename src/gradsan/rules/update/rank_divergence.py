@@ -208,8 +208,8 @@ RULE = Rule(
         parameters that DistributedDataParallel is told to ignore. Differences that rounding explains.
     """,
     cannot_see="""
-        Ranks that never reduce anything, which look like separate experiments. A replica in a model that spans ranks,
-        if it is a plain tensor whose gradients never agreed. `gradsan.watch()` sees one process, and compares nothing.
+        Ranks that never reduce anything, which look like separate experiments. A replica in a model that is split by
+        hand, if its gradients never agreed. `gradsan.watch()` sees one process, and compares nothing.
     """,
     detector=RankTrace,
     sensors=("gradients", "fingerprints", "reductions", "exchanges"),

@@ -21,7 +21,7 @@ from gradsan.findings.traces import WIDTH, Act, Sample, Trace, Weight
 from gradsan.settings import Settings
 
 WEIGHTS, STEPS, FAULTY_STEP = 100, 48, 20
-CLOSE_STEPS, LIGHT_STEPS = 10, 64
+CLOSE_STEPS, LIGHT_STEPS = 10, 32
 
 
 def simulated(rank, world):
@@ -75,7 +75,7 @@ def timed(kind, watcher):
     if kind == "MLP":
         net, x = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)), torch.randn(64, 256)
     else:
-        net, x = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), torch.randn(8, 32, 64)
+        net, x = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), torch.randn(8, 64, 128)
     model = nn.parallel.DistributedDataParallel(net)
     optimizer, clock = torch.optim.AdamW(model.parameters()), []
     for _ in range(CLOSE_STEPS + LIGHT_STEPS + 4):
@@ -111,7 +111,7 @@ def step(rank, folder, pairs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=("merge", "step"))
-    parser.add_argument("--pairs", type=int, default=31)
+    parser.add_argument("--pairs", type=int, default=9)
     options = parser.parse_args()
     if options.what == "merge":
         merge()

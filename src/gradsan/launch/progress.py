@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from gradsan.common import debug
 from gradsan.findings.divergence import Progress, compare_ranks
 from gradsan.findings.filters import is_silenced
 from gradsan.findings.merge import identity, merge_coverage
@@ -41,7 +42,12 @@ class Reporter:
     _divergences: list[Finding] = field(default_factory=list)
 
     def compare(self, progress: Progress = "running") -> None:
-        found = compare_ranks(self.spool.traces(), progress)
+        try:
+            found = compare_ranks(self.spool.traces(), progress)
+        except Exception as error:  # our bug must not cost the other findings
+            debug.swallow("comparing ranks", error)
+            self.spool.add_problem(f"could not compare the ranks: {error!r}")
+            return
         self._divergences = [finding for finding in found if not is_silenced(finding, self.settings)]
         for finding in self._divergences:
             self.spool.offer_confirmation(finding)

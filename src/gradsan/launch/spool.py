@@ -51,7 +51,7 @@ class Spool:
             try:
                 changed |= self._read_failure(path) if path.suffix == ".failed" else self._read_stream(path)
             except OSError as error:
-                self._add_problem(f"lost the findings of a process: {error.strerror}")
+                self.add_problem(f"lost the findings of a process: {error.strerror}")
         return changed
 
     def processes(self) -> list[Process]:
@@ -81,7 +81,7 @@ class Spool:
                 found.append(finding)
         return merge_findings(found)
 
-    def _add_problem(self, problem: str) -> None:
+    def add_problem(self, problem: str) -> None:
         if problem not in self.problems:
             self.problems.append(problem)
 
@@ -89,7 +89,7 @@ class Spool:
         if path in self._seen_failures or not (text := path.read_text("utf-8", "replace")):
             return False
         self._seen_failures.add(path)
-        self._add_problem(f"could not attach, so a process ran unwatched: {text.splitlines()[0]}")
+        self.add_problem(f"could not attach, so a process ran unwatched: {text.splitlines()[0]}")
         return True
 
     def _read_stream(self, path: Path) -> bool:
@@ -111,7 +111,7 @@ class Spool:
         try:
             record = msgspec.convert(json.loads(line), _Record)
         except (ValueError, msgspec.ValidationError) as error:
-            self._add_problem(f"skipped a damaged record from a watched process: {error}")
+            self.add_problem(f"skipped a damaged record from a watched process: {error}")
             return
         process = stream.process = stream.process or Process(record.pid)
         if record.rank is not None:  # the process group may be gone by the last record

@@ -109,6 +109,29 @@ def test_a_step_that_one_rank_skips_in_a_light_step_is_inferred(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("if (step, rank) == (3, 1): optimizer.zero_grad()", "drop their gradients"),
+        ("nn.utils.clip_grad_norm_(model.parameters(), 0.1 + 0.1 * rank)", "in its own way"),
+        ("model.module.bias.grad.add_(torch.randn(2))", "in its own way"),
+    ],
+)
+def test_a_line_between_backward_and_the_step_is_named(tmp_path, line, reason):
+    path, outcome = run(tmp_path, backward=f"{BACKWARD}\n        {line}  # guilty")
+    [finding] = outcome.findings
+    assert [finding.cause.line] == marked_lines(path)
+    assert reason in finding.message
+
+
+@pytest.mark.slow
+def test_a_bypass_that_begins_in_light_steps_is_found(tmp_path):
+    backward = BACKWARD.replace("model", "(model if step < 70 else model.module)")
+    [finding] = run(tmp_path, steps=200, backward=backward)[1].findings
+    assert "bypasses" in finding.message and finding.cause.inferred
+
+
+@pytest.mark.slow
 def test_checksums_are_read_once_in_a_close_step_and_never_in_a_light_one(tmp_path):
     counting = """
     from gradsan.probe.read import fingerprints

@@ -178,7 +178,7 @@ def _in_update(drift: Drift, both: Sequence[list[Act]]) -> Cause | None:
     earlier = [side.acts(None, sample) for side, sample in zip(drift.sides, drift.parted, strict=True)]
     loaded = _one_sided(earlier, "state")
     if step and (name := next((name for name in ours if theirs.get(name, ours[name]) != ours[name]), None)):
-        values = f"`{name}` is {ours[name]}", f"`{name}` is {theirs[name]}"
+        values = f"`{name}` is {ours[name]}", theirs[name]
         if built := _one_sided(earlier, "optimizer"):
             return Cause("options", built.act, values=values)
         if uneven := loaded or _one_sided(both, "schedule") or _one_sided(earlier, "schedule"):

@@ -1,5 +1,6 @@
 """Tells a `rank-divergence` finding."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -67,6 +68,18 @@ STORIES = {
         "this reduces a copy, and `.grad` keeps the rank's own values",
         "",
         "reduce `.grad` itself, or copy the result back into it",
+    ),
+    "reduce-to-one": (
+        "only one rank gets the sum of their gradients",
+        "`reduce` leaves the other ranks without it",
+        "",
+        "use `all_reduce`, or `broadcast` the weights after each update",
+    ),
+    "clear on some": (
+        "only some ranks drop their gradients before the update",
+        "this clears their gradients",
+        "this decides whether it runs",
+        "skip the update on every rank or on none: `all_reduce` what the decision depends on",
     ),
     "unawaited": (
         "nothing waits for the reduction of their gradients",
@@ -154,10 +167,14 @@ STORIES = {
     ),
     "unknown": (
         "",
-        "they agree before this, and differ after it",
+        "the ranks agree before this, and differ after it",
         "",
         "look for what depends on the rank: a write, the optimizer's state, or a reduction that is missing",
     ),
+}
+_SINGULAR = {
+    **{f"they {verb}": f"it {verb}s" for verb in ("start", "begin")},
+    **{"they are": "it is", "theirs": "this one", "their": "its", "them": "it"},
 }
 _REPLICAS = {"wrap": "this makes the weights replicas", "replicate": "this takes the weights for replicas"}
 
@@ -171,6 +188,8 @@ def tell(drifts: Sequence[Drift], cause: Cause, others: Sequence[int], severity:
     place = place if cause.is_proved else replace(place, inferred=True)
     if cause.only_on is not None:
         label += f" on rank {ranks[cause.only_on]}, but not on rank {ranks[1 - cause.only_on]}"
+    if len(drifts) == 1:
+        reason, label = _singular(reason), _singular(label)
     events = [Event(place, label)]
     if cause.act and cause.act.related and related and cause.act.related != cause.act.place:
         events.insert(int(cause.kind in {"no-sync", "local"}), Event(cause.act.related, related))
@@ -184,9 +203,6 @@ def tell(drifts: Sequence[Drift], cause: Cause, others: Sequence[int], severity:
 
     count = len(drifts)
     message = f"{_names(drifts)} {'differs' if count == 1 else 'differ'} between ranks"
-    if count == 1:
-        reason = reason.replace("their", "its").replace("they start", "it starts").replace("they are", "it is")
-        reason = reason.replace(" them", " it")
     finding = Finding(RULE, severity, message + f", because {reason}" * bool(reason), place, events, step=drift.step)
     finding.ranks = sorted({ranks[0], *others})
     verb = "differs" if len(others) == 1 else "differ"
@@ -201,6 +217,10 @@ def tell(drifts: Sequence[Drift], cause: Cause, others: Sequence[int], severity:
             Remedy("if each rank is meant to have its own, add `# gradsan: ignore[rank-divergence]`")
         )
     return finding
+
+
+def _singular(text: str) -> str:
+    return re.sub("|".join(_SINGULAR), lambda found: _SINGULAR[found[0]], text)
 
 
 def _step(pair: Sequence[Sample]) -> int:

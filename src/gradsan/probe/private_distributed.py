@@ -12,6 +12,7 @@ from gradsan.probe import private
 # Modules, and what is patched in them.
 GROUPS, GROUP_CHANGE = "torch.distributed.distributed_c10d", "_update_default_pg"
 SHARDED_PARAMETERS, SHARDING = "torch.distributed.fsdp._fully_shard._fsdp_param", "_init_sharded_param"
+SHARDING_PACKAGE = "torch.distributed.fsdp._fully_shard"
 SHARDED_MODULES = "torch.distributed.fsdp._fully_shard._fully_shard"
 # The methods of a process group that move a tensor's values. The first argument of each holds what it writes or sends.
 EXCHANGES = (
@@ -94,6 +95,14 @@ class Groups:
             packed = self._packed(ranks)
             counts[packed] = counts.get(packed, 0) + collectives_of(group)
         return counts
+
+    def mesh_of(self, tensor: Any) -> str:
+        """Empty for a plain tensor."""
+        layout = layout_of(tensor)
+        if layout is not None and hash(layout[0]) not in self._replicas:
+            with private.unobserved():
+                self._replicas[hash(layout[0])] = pack(map(int, layout[0].mesh.flatten()))
+        return "" if layout is None else self._replicas[hash(layout[0])]
 
     def replicas_of(self, tensor: Any) -> str | None:
         """The ranks that hold the same part of a DTensor. Empty if no other can, and None if its mesh does not tell."""

@@ -48,13 +48,13 @@ class Outline:
 
     def __init__(self, walk: Walk, tensors: Tensors, layout: Layout | None = None) -> None:
         self._keys, self._sequences = list(map(id, (*walk.nodes, *walk.accumulators))), walk.sequences
-        self._layout = layout if layout and layout.size == len(self._keys) else Layout.of(walk)
+        self.layout = layout if layout and layout.size == len(self._keys) else Layout.of(walk)
         self._leaves = [leaf_for(node.variable, tensors) for node in walk.accumulators]
 
     @cached_property
     def stubs(self) -> dict[int, Stub]:
         """By key, newest first."""
-        layout = self._layout
+        layout = self.layout
         stubs = list(map(Stub, self._keys, layout.names, self._sequences, layout.stay_finite))
         stubs += [Stub(key, leaf=leaf) for key, leaf in zip(self._keys[len(stubs) :], self._leaves, strict=True)]
         for stub, edges in zip(stubs, layout.edges, strict=False):

@@ -27,7 +27,8 @@ class Risks:
     # How many nodes to walk to find the singular ones near the loss.
     reach: int
     has_risky_nodes: bool
-    layout: Layout
+    # Kept by whoever needs it first.
+    layout: Layout | None = None
 
     @classmethod
     def of(cls, walk: Walk, tensors: Tensors, is_on_host: Callable[[Any], bool]) -> "Risks":
@@ -39,7 +40,7 @@ class Risks:
             for leaf in islice(_sentinels(walk), _MOST_SENTINELS * may_read)
         }
         reach = near[-1] + 1 if near and sentinels else 0
-        return cls(walk.kinds, sentinels, reach, bool(risky_nodes(walk)), Layout.of(walk))
+        return cls(walk.kinds, sentinels, reach, bool(risky_nodes(walk)))
 
 
 def _sentinels(walk: Walk) -> Iterator[Any]:

@@ -46,6 +46,8 @@ _FULLY_HOOKED_PASSES = 24
 _FULLY_HOOKED_WEIGHTS = 150_000_000
 _MOST_CULPRITS = 8
 _MOST_GRAPHS = 64
+# These only rearrange a gradient. `Expand` adds it up, which may overflow.
+_PASSING_ON = VIEWS - {"Expand"}
 _RISKY = frozenset(MAKING_NONFINITE)
 
 
@@ -115,17 +117,20 @@ class NonFiniteGradients(Sensor):
             return
         trace = QueuedTrace(self.guard, is_early)
         if is_early:
-            trace.hook(run.walk, [node for node in run.walk.nodes if name_of(node) not in VIEWS])
+            trace.hook(run.walk, [node for node in run.walk.nodes if name_of(node) not in _PASSING_ON])
         elif risks is None or risks.has_risky_nodes:
             trace.hook(run.walk, risky_nodes(run.walk))
-        run.endings.append(lambda: self._ask(run, trace, None if is_early else risks))
+        run.endings.append(lambda: self._ask(run, trace, risks))
 
     def _ended(self, backward: Backward, outline: Outline, loss: Loss) -> _Ended:
         return _Ended(backward, outline, loss, self.history.inferred, _version(backward.reached))
 
     def _ask(self, run: Pass, trace: QueuedTrace, risks: Risks | None) -> None:
         """Clipping spreads a NaN to all gradients, so they are measured now."""
-        ended = self._ended(run.backward, Outline(run.walk, self.tensors, risks.layout if risks else None), run.loss)
+        outline = Outline(run.walk, self.tensors, risks.layout if risks and not trace.is_complete else None)
+        if risks is not None:
+            risks.layout = outline.layout
+        ended = self._ended(run.backward, outline, run.loss)
         totals = totals_of(map(gradient_of, run.backward.reached))
         self.readings.ask([*totals, *trace.scalars], self._answer, ended, trace, tuple(run.backward.reached))
 

@@ -20,6 +20,7 @@ from gradsan.repair.suggest import with_changes
 @options.steps
 @options.every_step
 @options.watch_steps
+@options.eager
 @options.check_functions
 @options.select
 @options.ignore

@@ -1,8 +1,8 @@
 """Says where in a graph a NaN could arise, and at which few gradients it would show."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from gradsan.history.values import Leaf
@@ -31,13 +31,14 @@ class Risks:
     layout: Layout | None = None
 
     @classmethod
-    def of(cls, walk: Walk, tensors: Tensors, is_on_host: Callable[[Any], bool]) -> "Risks":
+    def of(cls, walk: Walk, tensors: Tensors, is_on_host: Callable[[Any], bool], inside: Iterable[Any]) -> "Risks":
+        """`inside` are the sentinels for the calls in compiled regions, which the graph does not show."""
         # Reading a value on another device would make the program wait for it.
         may_read = all(is_on_host(node.variable) for node in walk.accumulators)
         near = [at for at, node in enumerate(islice(walk.nodes, _FARTHEST_HOOK)) if is_singular(node)]
         sentinels = {
             tensors.leaf_of(leaf): leaf.dim() == 1 and len(leaf) <= _SHORT_VECTOR and not leaf.is_complex()
-            for leaf in islice(_sentinels(walk), _MOST_SENTINELS * may_read)
+            for leaf in islice(chain(inside, _sentinels(walk)), _MOST_SENTINELS * may_read)
         }
         reach = near[-1] + 1 if near and sentinels else 0
         return cls(walk.kinds, sentinels, reach, bool(risky_nodes(walk)))

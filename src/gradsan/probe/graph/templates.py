@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
 from gradsan.history.log import History
-from gradsan.history.values import Backward, Mark, Stack, Value
+from gradsan.history.values import COMPILED_IN, Backward, Mark, Stack, Value
 from gradsan.probe.graph.walk import Walk
 
 _MOST_TEMPLATES = 64
@@ -70,6 +70,10 @@ def _stand_in(maker: Value, stack: Stack, sequence: int, step: int) -> Value:
     value.op, value.stack, value.inputs, value.tracked = maker.op, stack, (), True
     value.first, value.last, value.clock, value.step = sequence, sequence + 1, maker.clock, step
     value.setup, value.grad_off, value.leaf, value.marks = maker.setup, None, None, {COUNTERPART: maker}
+    if region := COMPILED_IN.on(maker):
+        COMPILED_IN.put(
+            value, _stand_in(region, tuple(replace(x, is_inferred=True) for x in region.stack), sequence, step)
+        )
     return value
 
 

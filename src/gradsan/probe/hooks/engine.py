@@ -9,6 +9,8 @@ import torch
 
 from gradsan.history.values import FROM_GRADIENT, Backward, Stack
 from gradsan.probe import private
+from gradsan.probe.compiled.reach import really_reached
+from gradsan.probe.compiled.splice import Splice
 from gradsan.probe.graph.templates import Templates
 from gradsan.probe.graph.walk import Pass, Walk, node_of, walk_whole
 from gradsan.probe.hooks.engine_threads import EngineThreads
@@ -36,6 +38,7 @@ class Engine(Part):
     listener: Listener
     modes: Modes
     requests: Requests
+    splice: Splice
     templates: Templates
     _thread: int = 0
     # The stack and real sequence number of the last pass.
@@ -189,6 +192,8 @@ class Engine(Part):
             wanted = set(map(id, inputs))
             variables = [node.variable for node in walk.accumulators]
             backward.reached = [self.tensors.leaf_of(v) for v in variables if not wanted or id(v) in wanted]
+            if self.splice.has_run and tier.has_seen_whole_step:
+                backward.reached = really_reached(backward.reached, backward.roots)
             self.threads.claim(backward.reached)
         if private.may_read_values():
             self.guard.run(self.engine_threads.expect, run)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from torch import Tensor
 
 from gradsan.history.events import Update
-from gradsan.history.tracing import passes_in
+from gradsan.history.tracing import ancestors, passes_in
 from gradsan.history.update_evidence import Broadcast, ScoresUsed, UnevenMeans, WeightedMean, WrongScores
 from gradsan.history.values import Backward, Mark, Stack, Value
 from gradsan.probe import private
@@ -28,10 +29,13 @@ _TAKING_SCORES = _TAKING_LOGITS | _TAKING_LOGS
 _LAYERS = name_set("linear conv1d conv2d conv3d conv_transpose2d matmul addmm mm bmm relu tanh sigmoid")
 # Probabilities stay probabilities through these.
 _KEEPING = CONVERSIONS | CLAMPING | name_set("clone interpolate index_select repeat flip")
+_RESHAPING = name_set("view reshape flatten")
 # These give the same for probabilities as for the scores behind them.
 _RANKING = name_set("argmax argmin argsort max topk sort")
 # A result of the call at this line, which has been given to the wrong criterion.
 _SUSPECT = Mark[Stack]()
+# A softmax in a compiled region, whose values cannot be read: its dimension, counted from the end, and that one's size.
+_ALONG = Mark[tuple[int, int]]()
 _MOST_MEANS = 64
 _UNEVEN = 1.25
 
@@ -48,6 +52,15 @@ def _maker(value: Value) -> Value:
     while (value.op.aliases or value.op.name in _KEEPING) and value.inputs and value.inputs[0].tracked:
         value = value.inputs[0]
     return value
+
+
+def _follows_from_calls(found: WrongScores, dim: int, are_logs: bool) -> bool:
+    """Whether the scores are wrong whatever their values. `dim` counts from the end."""
+    if are_logs:
+        return found.maker.op.name in {"linear", "conv1d", "conv2d", "conv3d"}
+    between = takewhile(lambda value: value is not found.maker, ancestors(found.criterion.inputs[:1]))
+    keeps_axes = all(value.op.name in CONVERSIONS | _RESHAPING for value in between)
+    return keeps_axes and _ALONG.on(found.maker) == (dim, found.classes)
 
 
 def _sample_counts(shape: Sequence[int]) -> set[int]:
@@ -78,11 +91,22 @@ class Criteria(Sensor):
             if len(args) > 1 and type(args[0]) in PLAIN and type(args[1]) in PLAIN:
                 self._check_shapes(value, args[0], args[1])
         elif name == "softmax":
+            if (
+                args[0].is_meta
+                and type(dim := args[1] if len(args) > 1 else kwargs.get("dim")) is int
+                and args[0].dim()
+            ):
+                _ALONG.put(value, (dim - args[0].dim() if dim >= 0 else dim, args[0].shape[dim]))
             if value.stack[:1] in self._suspects:
                 _SUSPECT.put(value, value.stack)
         elif name in _TAKING_SCORES and value.tracked and args and type(args[0]) in PLAIN and value.inputs:
             self._check_scores(name, value, args, kwargs)
-            if self._accumulates and name in {"cross_entropy", "nll_loss"} and kwargs.get("reduction") == "mean":
+            if (
+                self._accumulates
+                and not args[1].is_meta
+                and name in {"cross_entropy", "nll_loss"}
+                and kwargs.get("reduction") == "mean"
+            ):
                 self._count(value, args[1], kwargs.get("ignore_index", -100))
 
     def _check_shapes(self, value: Value, first: Any, second: Any) -> None:
@@ -125,6 +149,9 @@ class Criteria(Sensor):
         found = WrongScores(value, maker, kind, scores.shape[dim] if scores.dim() else 1)
         if are_logs is None:
             self._suspect(found, maker)
+        elif scores.is_meta:
+            if _follows_from_calls(found, dim - scores.dim() if dim >= 0 else dim, are_logs):
+                self._suspect(found, maker)
         else:
             self.readings.ask([misses_one_by(scores, dim, are_logs=are_logs)], self._judge_sums, found, maker, are_logs)
 

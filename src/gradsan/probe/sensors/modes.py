@@ -1,9 +1,7 @@
 """Follows whether dropout and batch norm are on, and which call of `eval()` switched them off."""
 
-import sys
 import weakref
 from dataclasses import dataclass, field, replace
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,11 +11,11 @@ from gradsan.history.log import History, drop_dead
 from gradsan.history.tracing import ancestors
 from gradsan.history.update_evidence import ModeIgnored, Switch, TrainedInEval
 from gradsan.history.values import Backward, Leaf, Stack, Value
-from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.listener import Outlet
 from gradsan.probe.record.taps import Taps
 from gradsan.probe.sensor import Sensor
+from gradsan.probe.state.modules import RunningModules
 from gradsan.probe.state.tensors import Tensors
 from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.modes import BATCH_NORM, MODAL, mode_of
@@ -54,6 +52,7 @@ class LayerModes(Sensor):
     subject = "training and eval mode"
     watches = MODAL
     history: History
+    modules: RunningModules
     outlet: Outlet
     taps: Taps
     tensors: Tensors
@@ -69,7 +68,6 @@ class LayerModes(Sensor):
     _overruling: set[Stack] = field(default_factory=set)
     # The last switch, if a light step made it and no step has followed.
     _unseen: Switch | None = None
-    _code: Any = field(default_factory=private.module_call_code)
 
     def install(self) -> None:
         self.taps.add([(torch.nn.Module, "train")], self._observe)
@@ -110,19 +108,9 @@ class LayerModes(Sensor):
             if module is not None and not module.training:
                 self.outlet.look_closer(is_new_signature=True)
 
-    def _running_modules(self) -> list[Any]:
-        """Innermost first."""
-        found = []
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            if frame.f_code is self._code:
-                found.append(frame.f_locals["self"])
-            frame = frame.f_back
-        return found
-
     def called(self, name: str, value: Value, args: Any, kwargs: Any) -> None:
         mode = mode_of(name, args, kwargs)
-        if mode is None or not (modules := self._running_modules()):
+        if mode is None or not (modules := self.modules.now()):
             return
         kind, is_on, is_certain = mode
         layer = self._layer(modules[0])

@@ -1,7 +1,7 @@
 """Traces a NaN or Inf from the node that made it to the leaves that it ruins."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -12,6 +12,8 @@ from gradsan.history.tracing import makers_behind
 from gradsan.history.update_evidence import NonFiniteGradient
 from gradsan.history.values import Backward, Leaf, Stack, Value
 from gradsan.probe import private
+from gradsan.probe.compiled.culprits import RegionCulprits
+from gradsan.probe.compiled.reach import sentinels_inside
 from gradsan.probe.graph.nodes import is_singular, name_of
 from gradsan.probe.graph.outlines import Outline, Stub
 from gradsan.probe.graph.risks import Risks, risky_nodes
@@ -86,6 +88,7 @@ class NonFiniteGradients(Sensor):
     history: History
     outlet: Outlet
     readings: Readings
+    regions: RegionCulprits
     templates: Templates
     tensors: Tensors
     threads: Threads
@@ -149,7 +152,8 @@ class NonFiniteGradients(Sensor):
         last = self._risks.get(run.backward.stack)
         is_same = last and last.kinds == run.walk.kinds and all(leaf.tensor() is not None for leaf in last.sentinels)
         if not is_same and (last or len(self._risks) < _MOST_GRAPHS):
-            last = self._risks[run.backward.stack] = Risks.of(run.walk, self.tensors, host.is_on_host)
+            inside = sentinels_inside(run.backward.roots)
+            last = self._risks[run.backward.stack] = Risks.of(run.walk, self.tensors, host.is_on_host, inside)
         return last
 
     def routine_pass_starting(self, roots: Any) -> None:
@@ -241,7 +245,13 @@ class NonFiniteGradients(Sensor):
             birth = None if is_loss_finite else self._birth_behind(origin or first)
             leaves = [each.leaf for each in reached if each.leaf and each.leaf not in sound]
             found = NonFinite(backward, first, origin, (), "NaN" if taints.has_nan else "Inf")
-            self._await(replace(found, is_loss_finite=is_loss_finite, birth=birth), leaves, ended)
+            found = replace(found, is_loss_finite=is_loss_finite, birth=birth)
+            self._await(self._refined(found, stubs[key], reached) if leaves else found, leaves, ended)
+
+    def _refined(self, found: NonFinite, first: Stub, reached: Iterable[Stub]) -> NonFinite:
+        """With the line inside, if it began in a compiled region."""
+        numbers = [stub.sequence for stub in reached if not stub.leaf]
+        return self.regions.refine(found, first.sequence, numbers, self._birth_behind)
 
     def _birth_behind(self, culprit: Culprit) -> Birth | None:
         if culprit.maker is None:
@@ -266,7 +276,7 @@ class NonFiniteGradients(Sensor):
         stub = min((stub for stub in stubs if stub in above and not stub.leaf), key=unlikeliness, default=None)
         if stub is not None:
             maker = (ended.inferred | makers_behind(backward.roots)).get(stub.sequence)
-            found = NonFinite(backward, Culprit(stub.name, maker), None, is_inferred=True)
+            found = self._refined(NonFinite(backward, Culprit(stub.name, maker), None, is_inferred=True), stub, above)
             self._await(found, [leaf for leaf in backward.reached if leaf in bad], ended)
 
     def _await(self, found: NonFinite, leaves: list[Leaf], ended: _Ended) -> None:

@@ -7,7 +7,7 @@ from gradsan.common.units import dtype_words
 from gradsan.history.log import History
 from gradsan.history.tracing import depth_first
 from gradsan.history.update_evidence import NonFiniteLoss, Source
-from gradsan.history.values import Value
+from gradsan.history.values import Value, node_maker
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.listener import Outlet
 from gradsan.probe.read.host import fetch
@@ -81,7 +81,13 @@ class NonFiniteLosses(Sensor):
             return None
         is_data = call not in self._followed or call.op is UNSEEN or call.op.aliases or not call.inputs
         dtype = dtype_words(call.setup.dtype)
-        return Source(call, "NaN" if call is nan else "Inf", dtype, is_data, nan if overflow else None)
+        return Source(
+            node_maker(call) if is_data else call,
+            "NaN" if call is nan else "Inf",
+            dtype,
+            is_data,
+            nan if overflow else None,
+        )
 
     def _is_meant(self, value: Value) -> bool:
         return value not in self._followed or value.op.name in _MASKING or value.op.role is Role.CREATE

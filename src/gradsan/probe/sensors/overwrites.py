@@ -13,7 +13,7 @@ from gradsan.history.events import Update, Write
 from gradsan.history.evidence import ChangedSave, SavesCompared
 from gradsan.history.log import STEPS_KEPT, History
 from gradsan.history.tracing import makers_behind
-from gradsan.history.values import Handle, Mark, Stack, Value
+from gradsan.history.values import Handle, Mark, Stack, Value, node_maker
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import edges_reading, name_of
 from gradsan.probe.graph.outlines import Outline
@@ -268,7 +268,7 @@ class Overwrites(Sensor):
         owner = self.tensors.known_leaf(tensor if base is None else base)
         facts = name, describe(tensor), size_of(tensor), changes[0].route, (), owner, (), self.tensors.known(tensor)
         maker = maker or self.history.inferred.get(private.sequence_of(node))
-        save = ChangedSave(run.backward, node.name(), maker, *facts)
+        save = ChangedSave(run.backward, node.name(), maker and node_maker(maker), *facts)
         found.append(_Comparison(id(node), edges, changes, differs, save))
 
     def _differences(self, tensor: Any, region: Region | None, changes: list[Change]) -> Iterator[tuple[Change, Any]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gradsan.history.failures import Failure, Node
 from gradsan.history.tracing import ancestors, breadth_first
-from gradsan.history.values import Backward, Value
+from gradsan.history.values import Backward, Value, node_maker
 from gradsan.rules.base import Context
 from gradsan.rules.shared.carrying import find_carried
 
@@ -27,7 +27,7 @@ def below(node: Node) -> list[Node]:
 
 def _call_of(value: Value | None) -> object:
     """The same for all results of one call: a loss may use an LSTM's output, and the next step its state."""
-    return None if value is None else (value.stack, value.first, value.last)
+    return None if value is None else (node_maker(value).stack, value.first, value.last)
 
 
 def _calls_behind(backward: Backward) -> set[object]:

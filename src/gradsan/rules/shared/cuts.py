@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors, nearest_cuts
-from gradsan.history.values import Value
+from gradsan.history.values import COMPILED_REGION, Value
 from gradsan.rules.shared.callers import function_name, other_callers
 from gradsan.rules.shared.story import Story
 from gradsan.rules.shared.words import line_words, op_words
@@ -97,6 +97,8 @@ def cut_words(cut: Value) -> str:
     name = cut.op.name
     if name == REENTRANT:
         return "a reentrant checkpoint builds no graph when none of its inputs requires grad"
+    if cut.op is COMPILED_REGION:
+        return "the compiler has built no backward for this region"
     if name == "autograd.grad":
         return "without `create_graph=True` these gradients are constants"
     if name.startswith("dist."):
@@ -201,6 +203,10 @@ def _is_relied_on(story: Story, cut: Value, inside: Syntax, history: History | N
 
 def _stand_in_advice(cut: Value) -> str:
     name = cut.op.name
+    if cut.op is COMPILED_REGION:
+        return (
+            "detach what the region writes to buffers; `gradsan run --eager` shows whether eager code has a fault too"
+        )
     if name in _CHOOSING:
         return "use a smooth stand-in, such as a softmax over the choices, or a straight-through estimator"
     if name in COMPARISONS:

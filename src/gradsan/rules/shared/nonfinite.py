@@ -1,7 +1,8 @@
 """Tells where a NaN or Inf in a gradient began."""
 
 from gradsan.history.evidence import Birth, Culprit, NonFinite
-from gradsan.rules.shared.story import Story
+from gradsan.history.values import COMPILED_REGION, Value
+from gradsan.rules.shared.story import TRY_EAGER, Story
 from gradsan.rules.shared.words import node_words, op_words
 from gradsan.source.syntax import innermost
 from gradsan.torchfacts.operators import UNSEEN
@@ -27,6 +28,8 @@ def _operation(culprit: Culprit) -> str:
     """The call in the source, and the operation inside it if that is another."""
     inner = node_words(culprit.node)
     name = culprit.maker.op.name if culprit.maker else ""
+    if name == COMPILED_REGION.name:
+        return "a compiled region"
     return inner if not name or name.startswith("__") or op_words(name) == inner else f"{inner} in {op_words(name)}"
 
 
@@ -48,7 +51,9 @@ def guilty_in(event: NonFinite) -> Culprit:
 def start_story(rule: str, event: NonFinite) -> Story:
     """Up to the backward that carries it into the gradients."""
     first, birth, guilty = event.first, event.birth, guilty_in(event)
-    if birth is not None and not birth.is_data:
+    if guilty.maker is not None and guilty.maker.op is COMPILED_REGION:
+        story = _start_in_region(rule, guilty.maker, event)
+    elif birth is not None and not birth.is_data:
         story = _start_outside(rule, birth, guilty, event)
     else:
         story = _start_in_graph(rule, guilty, event)
@@ -62,6 +67,15 @@ def advice_for(operation: str, *, is_value: bool) -> str:
     if is_value and operation == "`std`":
         return _ONE_VALUE
     return _ADVICE.get(operation, "keep this operation's inputs in the range where it and its derivative are finite")
+
+
+def _start_in_region(rule: str, region: Value, event: NonFinite) -> Story:
+    cause = innermost(region.stack).inferred()
+    story = Story(
+        rule, "a gradient is not finite, and that probably starts in a compiled region", cause, event.backward.step
+    )
+    story.then(cause, "this runs the region").note(TRY_EAGER)
+    return story.help("look there for a `sqrt`, a `log`, a division or a softmax over a masked row")
 
 
 def _start_outside(rule: str, birth: Birth, entry: Culprit, event: NonFinite) -> Story:

@@ -117,7 +117,8 @@ class GradientCut(Detector):
             taken = {x for other in self._suspects.values() if backward.stack in other.passes for x in other.starved}
             new = [leaf for leaf in dict.fromkeys(starved or late) if leaf not in taken]
             suspect.starved += new
-            suspect.checksums.add([] if cut.op.flat or late else new, self.context.live)
+            checked = [] if cut.op.flat or late else [leaf for leaf in new if not leaf.may_get_zeros]
+            suspect.checksums.add(checked, self.context.live)
 
     def _suspect(self, cut: Value, backward: Backward) -> Cut:
         cause = _cause(cut)
@@ -173,7 +174,9 @@ class GradientCut(Detector):
             return [leaf for leaf, size in zip(leaves, live.gradient_sizes(leaves), strict=True) if not size]
         if suspect.late_step is not None:
             return [leaf for leaf in leaves if max(leaf.grad_clock, leaf.written_clock) < suspect.since]
-        return list(filter(_is_untouched, leaves))
+        stepped = [x for x in leaves if x.may_get_zeros and x.applied and not (x.grad_clock or x.written_clock)]
+        zeros = {leaf for leaf, size in zip(stepped, live.gradient_sizes(stepped), strict=True) if not size}
+        return [leaf for leaf in leaves if leaf in zeros or _is_untouched(leaf)]
 
     def _judge_sample(self, sample: _Sample) -> Finding | None:
         return None if sample.is_judge_trained else tell_sample(sample.latest, sample.backward, self.context)
@@ -284,7 +287,7 @@ RULE = Rule(
         `no_grad` or a freeze that begins late, a cut whose parameters still get gradients by another path, and a
         prediction that does not depend on the batch.
     """,
-    cannot_see="Cuts inside compiled code.",
+    cannot_see="Cuts inside TorchScript and C++ extensions.",
     detector=GradientCut,
     sensors=("gradients", "origins", "step_signatures"),
     also_reports=(checkpoint_mismatch.NAME,),

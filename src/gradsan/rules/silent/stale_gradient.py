@@ -289,7 +289,7 @@ RULE = Rule(
         parameters that several losses feed in one round get a note.
     """,
     cannot_see="""
-        Reads and updates inside compiled code. Two `step()` calls with no backward between them. A sum of gradients
+        Clearing inside a compiled graph, which is inferred. Two `step()` calls with no backward between them. A sum of gradients
         that you keep yourself and never reset, which looks just like momentum.
     """,
     detector=StaleGradient,

@@ -4,10 +4,10 @@ from gradsan.common.units import counted, number_words
 from gradsan.findings.model import Finding
 from gradsan.history.evidence import GradientsCleared, NonFinite
 from gradsan.history.update_evidence import NonFiniteGradient, NonFiniteLoss, Poisoned, ScaleUpdated, Source
-from gradsan.history.values import Applied, Backward
+from gradsan.history.values import COMPILED_REGION, Applied, Backward
 from gradsan.rules.base import Context, Detector, Rule, handles
 from gradsan.rules.shared.nonfinite import CHECK_DATA, advice_for, start_story
-from gradsan.rules.shared.story import Story
+from gradsan.rules.shared.story import TRY_EAGER, Story
 from gradsan.rules.shared.words import leaves_words, op_words
 from gradsan.rules.suspects import Suspect, Suspects
 from gradsan.source.syntax import innermost
@@ -120,6 +120,13 @@ def _tell_stall(stall: _Stall) -> Finding | None:
 
 def _start_in_forward(source: Source, backward: Backward) -> Story:
     call, operation = source.call, op_words(source.call.op.name)
+    if call.op is COMPILED_REGION:
+        region = innermost(call.stack).inferred()
+        story = Story(
+            NAME, f"the loss stays non-finite, because a compiled region gives {source.kind}", region, backward.step
+        )
+        story.then(region, "this runs the region").then(backward.stack, "so the gradients are not finite, at any scale")
+        return story.note(TRY_EAGER).help(CHECK_DATA)
     is_overflow = source.kind == "Inf" and source.dtype == "float16"
     what = f"{operation} overflows float16" if is_overflow else f"{operation} gives {source.kind}"
     what = f"an input holds {source.kind}" if source.is_data else what

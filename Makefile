@@ -61,4 +61,5 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/large_file.py
+	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/hawkes.py

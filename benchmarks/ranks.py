@@ -1,13 +1,6 @@
-"""What comparing ranks costs.
+"""The time and size of `gradsan report` on up to 1,024 simulated reports."""
 
-python benchmarks/ranks.py merge     time and size of `gradsan report` on up to 1,024 simulated reports
-python benchmarks/ranks.py step      a step of a two-rank DDP run, plain and watched
-"""
-
-import argparse
-import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,10 +11,8 @@ from gradsan.findings.model import Coverage, Place
 from gradsan.findings.report import Process, Report
 from gradsan.findings.storage import write_report
 from gradsan.findings.traces import WIDTH, Act, Sample, Trace, Weight
-from gradsan.settings import Settings
 
 WEIGHTS, STEPS, FAULTY_STEP = 100, 48, 20
-CLOSE_STEPS, LIGHT_STEPS = 10, 32
 
 
 def simulated(rank, world):
@@ -65,59 +56,5 @@ def merge():
     print(f"\n{text}")
 
 
-def timed(kind, watcher):
-    """The processor time of a close step and of a light one, in a new DDP model's training."""
-    import torch
-    from torch import nn
-
-    if watcher:
-        watcher.start()
-    if kind == "MLP":
-        net, x = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)), torch.randn(64, 256)
-    else:
-        net, x = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), torch.randn(8, 64, 128)
-    model = nn.parallel.DistributedDataParallel(net)
-    optimizer, clock = torch.optim.AdamW(model.parameters()), []
-    for _ in range(CLOSE_STEPS + LIGHT_STEPS + 4):
-        clock.append(time.process_time())
-        optimizer.zero_grad()
-        model(x).square().mean().backward()
-        optimizer.step()
-    if watcher:
-        watcher.stop()
-    return (clock[CLOSE_STEPS - 1] - clock[3]) / (CLOSE_STEPS - 4), (clock[-1] - clock[-1 - LIGHT_STEPS]) / LIGHT_STEPS
-
-
-def step(rank, folder, pairs):
-    """Plain and watched stretches alternate in the same two processes, so that a busy machine slows both."""
-    import torch.distributed as dist
-
-    from gradsan.launch.crashes import ProcessWatcher
-    from gradsan.launch.sink import SpoolSink
-    from gradsan.session.schedule import PERIOD, WINDOW
-
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    settings, share = Settings(watch_steps=(0, CLOSE_STEPS - 1)), WINDOW / PERIOD
-    for kind in ("MLP", "transformer"):
-        runs = [(timed(kind, None), timed(kind, ProcessWatcher(settings, SpoolSink(folder)))) for _ in range(pairs)]
-        close, light = (statistics.median(watched[at] / plain[1] for plain, watched in runs) for at in range(2))
-        plain, whole = statistics.median(plain[1] for plain, _ in runs), share * close + (1 - share) * light
-        if rank == 0:
-            print(f"{kind}, {plain * 1e3:.1f} ms a step: close {close:.2f}x, light {light:.3f}x, in all {whole:.3f}x")
-    time.sleep(0.5)
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("merge", "step"))
-    parser.add_argument("--pairs", type=int, default=9)
-    options = parser.parse_args()
-    if options.what == "merge":
-        merge()
-    else:
-        os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-        from torch.multiprocessing import spawn
-
-        with tempfile.TemporaryDirectory() as scratch:
-            spawn(step, (scratch, options.pairs), nprocs=2)
+    merge()

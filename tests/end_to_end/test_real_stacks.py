@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from forked import RANKS_PATH, run_command
+from forked import ranks_path, run_command
 
 from gradsan.findings.storage import read_report
 
@@ -124,7 +124,7 @@ def test_the_reports_of_two_machines_merge(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setenv("PYTHONPATH", RANKS_PATH)
+    monkeypatch.setenv("PYTHONPATH", ranks_path())
     runs = []
     try:
         for rank, name in enumerate(["a.json", "b.json"]):

@@ -75,5 +75,8 @@ class Bench:
     def checksums(self, leaves):
         return [self.values[leaf] for leaf in leaves]
 
+    def checksums_for_later(self, leaves):
+        return self.checksums(leaves).copy
+
     def gradient_sizes(self, leaves):
         return [1.0 if leaf.contributions else None for leaf in leaves]

@@ -10,6 +10,7 @@ from gradsan.probe import private
 from gradsan.probe.graph.templates import Templates
 from gradsan.probe.guard import Guard
 from gradsan.probe.hooks.clipping import Clipping
+from gradsan.probe.hooks.compiler import Compiler
 from gradsan.probe.hooks.constructors import Constructors
 from gradsan.probe.hooks.engine import Engine
 from gradsan.probe.hooks.functions import FunctionHooks
@@ -64,6 +65,7 @@ class Probe:
             Constructors,
             FunctionHooks,
             ModeScope,
+            Compiler,
             ModeStack,
             Profiler,
         ]

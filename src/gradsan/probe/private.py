@@ -1,4 +1,4 @@
-"""Every private PyTorch API that gradsan relies on.
+"""The private PyTorch APIs that gradsan relies on, except those in `private_compiler` and `private_distributed`.
 
 Each is looked up once, at import. One that is missing gets a stand-in, and `missing` says what that costs.
 """
@@ -122,11 +122,10 @@ TRACED_TENSORS = name_set("FakeTensor FunctionalTensor")
 # Keys in the `__dict__` of a module.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 # Modules, classes and methods that are patched.
-COMPILER_FRAMES, SCRIPTS = "torch._dynamo.eval_frame", "torch.jit._script"
+SCRIPTS = "torch.jit._script"
 VARIABLE_TYPE = "torch.autograd.variable.VariableMeta"
 FUNCTION_NODE, FUNCTION_CONTEXT = "torch.autograd.function.BackwardCFunction", "torch.autograd.function.FunctionCtx"
 DEVICE_MODE = "torch.utils._device.DeviceContext"
-COMPILER_UTILITIES = "torch._dynamo.utils"
 EXTENSION: Any = torch._C
 MODE_STACK_FUNCTIONS: dict[str, Any] = {
     "_len_torch_function_stack": mode_count,
@@ -453,22 +452,6 @@ def recomputed_tensors(record: Any, task: int) -> list[Any]:
     holders = (reference() for reference in record.weak_holders)
     handles = (holder and holder.handles.get(task) for holder in holders)
     return [handle and record.recomputed[task].get(handle) for handle in handles]
-
-
-def compiled_call_hooks(frames: Any, enter: Callable[[], Callable[[], None]]) -> tuple[Any, str, property]:
-    """A replacement attribute that makes each compiled callable, old or new, run `enter` around its calls."""
-    name, kind = "enter_exit_hooks", require(frames, "OptimizeContext")
-    # Only instances have it.
-    if name not in require(frames, "_TorchDynamoContext").__init__.__code__.co_names:
-        raise Missing(f"{frames.__name__}.OptimizeContext.{name}")
-
-    def read(context: Any) -> Any:
-        hooks = vars(context)[name]
-        if enter not in hooks:
-            hooks.insert(0, enter)
-        return hooks
-
-    return kind, name, property(read, lambda context, hooks: vars(context).update({name: hooks}))
 
 
 def forget_compiler_tables() -> None:

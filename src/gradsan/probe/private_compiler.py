@@ -37,8 +37,8 @@ class TracedFrame(NamedTuple):
 
 def original_code(code: CodeType) -> CodeType:
     """The function that Dynamo rewrote into this one, or that this one resumes after a graph break."""
-    rewritten: Any = getattr(sys.modules.get(UTILITIES), "orig_code_map", ())
-    code = rewritten[code] if code in rewritten else code
+    rewritten: Any = getattr(sys.modules.get(UTILITIES), "orig_code_map", {})
+    code = rewritten.get(code, code)
     cache = getattr(sys.modules.get("torch._dynamo.resume_execution"), "ContinueExecutionCache", None)
     resumed: Any = getattr(cache, "generated_code_metadata", ())
     return resumed[code].code if code in resumed else code  # type: ignore[no-any-return]
@@ -50,6 +50,22 @@ def hands_over(code: CodeType, offset: int) -> bool:
         return False
     following = (each.opname for each in dis.get_instructions(code) if each.offset > offset)
     return next((name for name in following if name != "CALL"), "") == "RETURN_VALUE"
+
+
+def compiled_call_hooks(frames: Any, enter: Callable[[], Callable[[], None]]) -> tuple[Any, str, property]:
+    """A replacement attribute that makes each compiled callable, old or new, run `enter` around its calls."""
+    name, kind = "enter_exit_hooks", private.require(frames, "OptimizeContext")
+    # Only instances have it.
+    if name not in private.require(frames, "_TorchDynamoContext").__init__.__code__.co_names:
+        raise private.Missing(f"{frames.__name__}.OptimizeContext.{name}")
+
+    def read(context: Any) -> Any:
+        hooks = vars(context)[name]
+        if enter not in hooks:
+            hooks.insert(0, enter)
+        return hooks
+
+    return kind, name, property(read, lambda context, hooks: vars(context).update({name: hooks}))
 
 
 def has_compiled() -> bool:

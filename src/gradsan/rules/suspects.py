@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+from typing import ClassVar, Generic, TypeVar
 
 from gradsan.common import debug
 from gradsan.findings.model import Finding
@@ -94,13 +94,6 @@ class Tally(Suspects[Repeated[T]]):
             self.withdraw(self.pop(key))
 
 
-@runtime_checkable
-class _Patient(Protocol):
-    """A `Live` that can leave checksums on the device. Most suspects are cleared without a look at them."""
-
-    def checksums_for_later(self, leaves: Sequence[Leaf]) -> Callable[[], list[int | None]]: ...
-
-
 class Checksums(Mapping[Leaf, int | None]):
     """Shows whether something that gradsan cannot see, such as compiled code, updates a suspect's leaves after all."""
 
@@ -123,12 +116,10 @@ class Checksums(Mapping[Leaf, int | None]):
     def add(self, leaves: Sequence[Leaf], live: Live) -> None:
         if not (leaves := leaves[: _MOST_CHECKSUMS - len(self)]):
             return
-        if isinstance(live, _Patient):
-            self._known |= dict.fromkeys(leaves)
-            self._unread = [each for each in self._unread if each[0] != leaves]
-            self._unread.append((leaves, live.checksums_for_later(leaves)))
-        else:
-            self._known.update(zip(leaves, live.checksums(leaves), strict=True))
+        # Most suspects are cleared without a look at them, so they stay on the device.
+        self._known |= dict.fromkeys(leaves)
+        self._unread = [each for each in self._unread if each[0] != leaves]
+        self._unread.append((leaves, live.checksums_for_later(leaves)))
 
     def changes(self, live: Live) -> dict[Leaf, bool | None]:
         """Whether each leaf has other values now. None where that cannot be read."""

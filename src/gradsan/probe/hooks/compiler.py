@@ -82,7 +82,7 @@ class Compiler(Part):
             return leave
 
         try:
-            self.patches.replace(*private.compiled_call_hooks(frames, enter))
+            self.patches.replace(*private_compiler.compiled_call_hooks(frames, enter))
         except private.Missing as api:
             self.guard.go_without(str(api), private.AFTER_COMPILING)
             self.patches.intercept(sys.modules["torch"], "compile", self._give_way)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from gradsan.probe import private
-from gradsan.probe.hooks.compiler import Compiler
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.hooks.mode_stack import without_own_modes
 from gradsan.probe.part import Part
@@ -18,13 +17,11 @@ from gradsan.probe.part import Part
 @dataclass(eq=False)
 class ModeScope(Part):
     subject = "threads"
-    compiler: Compiler
     modes: Modes
 
     def install(self) -> None:
         # Attention layers ask this before they take their fast path, whose output differs.
         self.patches.intercept(torch.overrides, "has_torch_function", without_own_modes)
-        self.compiler.install()
         self.patches.when_imported(private.SCRIPTS, "TorchScript", self._notice_scripts)
         self.patches.intercept(threading.Thread, private.THREAD_ENTRY, self._run_thread)
 

@@ -7,7 +7,7 @@ The mode comes and goes with the tiers. Code that checks that it leaves the stac
 from collections.abc import Callable
 from typing import Any
 
-from gradsan.probe import private
+from gradsan.probe import private, private_compiler
 from gradsan.probe.hooks.mode import Mode, Modes
 from gradsan.probe.python.patches import Patches
 
@@ -23,7 +23,7 @@ class ModeStack:
         self._patches.intercept(private.resolve(private.DEVICE_MODE), "__exit__", self._unset_device)
         for name in private.MODE_STACK_FUNCTIONS:
             self._patches.intercept(private.EXTENSION, name, without_own_modes)
-        self._patches.when_imported(private.COMPILER_UTILITIES, self.subject, self._cover_copies)
+        self._patches.when_imported(private_compiler.UTILITIES, self.subject, self._cover_copies)
 
     def _unset_device(self, original: Any, args: Any, kwargs: Any) -> Any:
         """It must find itself at the bottom, where our mode went if the tier changed while it handled a call."""

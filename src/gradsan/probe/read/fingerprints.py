@@ -1,6 +1,6 @@
 """Checksums that tell whether two ranks hold the same bits. They stay on their device until they are fetched."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from gradsan.history.values import Leaf
 from gradsan.probe import private, private_distributed
-from gradsan.probe.read.summaries import fetch
 from gradsan.probe.state.tensors import is_readable
 
 # Up to this size each position has a factor of its own. In a plain sum, Adam's equal steps up and down could cancel.
@@ -62,10 +61,3 @@ def norms_of(tensors: Iterable[tuple[Leaf, Any]]) -> Row:
                 some = local.reshape(-1)[:: local.numel() // _IN_NORM | 1].float()
                 norms[leaf] = torch.linalg.vector_norm(some).view(torch.int32)
     return norms
-
-
-def fetch_rows(rows: Sequence[Row]) -> list[dict[Leaf, int]]:
-    """Waits for the device once."""
-    with private.unobserved():
-        numbers = iter(fetch([number for row in rows for number in row.values()]))
-    return [{leaf: next(numbers) & 0xFFFFFFFF for leaf in row} for row in rows]

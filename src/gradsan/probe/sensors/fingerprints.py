@@ -17,7 +17,8 @@ from gradsan.probe.guard import Guard
 from gradsan.probe.listener import Outlet
 from gradsan.probe.private_distributed import Groups
 from gradsan.probe.python.patches import Patches
-from gradsan.probe.read.fingerprints import Checksums, Row, fetch_rows, norms_of
+from gradsan.probe.read.fingerprints import Checksums, Row, norms_of
+from gradsan.probe.read.readings import Readings
 from gradsan.probe.record.taps import Taps
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import Tensors, groups_of
@@ -38,6 +39,7 @@ class WeightFingerprints(Sensor):
     history: History
     outlet: Outlet
     patches: Patches
+    readings: Readings
     taps: Taps
     tensors: Tensors
     threads: Threads
@@ -90,7 +92,7 @@ class WeightFingerprints(Sensor):
         return original(*args, **kwargs)
 
     def _leave(self) -> None:
-        self._send()
+        self.concluding()
         self.groups.forget()
         self._has_joined, self._passes, self._sampled = False, 0, -1
 
@@ -175,10 +177,17 @@ class WeightFingerprints(Sensor):
 
     def concluding(self) -> None:
         self._send()
+        self.readings.wait()
 
     def _send(self) -> None:
         if self._waiting and private.may_read_values():
             waiting, self._waiting = self._waiting, []
-            numbers = iter(fetch_rows([row for _, rows in waiting for row in rows.values()]))
-            taken = [replace(each, rows={name: next(numbers) for name in rows}) for each, rows in waiting]
-            self.outlet.emit(Fingerprints(taken))
+            scalars = [scalar for _, rows in waiting for row in rows.values() for scalar in row.values()]
+            self.readings.ask(scalars, self._answer, waiting)
+
+    def _answer(self, waiting: list[tuple[Fingerprint, dict[str, Row]]], numbers: list[int]) -> None:
+        rest, taken = iter(numbers), []
+        for each, rows in waiting:
+            read = {name: {leaf: next(rest) & 0xFFFFFFFF for leaf in row} for name, row in rows.items()}
+            taken.append(replace(each, rows=read))
+        self.outlet.emit(Fingerprints(taken))

@@ -45,7 +45,8 @@ class _Load:
 
 
 def _moment(state: Any) -> Any:
-    return next((state[name] for name in _MOMENTS if is_measurable(state.get(name))), None) if state else None
+    moments = (private.local_part(state.get(name)) for name in _MOMENTS) if state else ()
+    return next(filter(is_measurable, moments), None)
 
 
 def _signature(saved: Any) -> list[float]:

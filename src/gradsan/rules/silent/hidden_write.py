@@ -172,10 +172,10 @@ RULE = Rule(
         formula does not read, such as running statistics, and those that your own saved-tensor hooks packed.
     """,
     cannot_see="""
-        Writes by C++ extensions, and by a compiled graph without raising the version. The NumPy statement itself, which is inferred from the source.
-        Of a tensor with more than 8,192 elements, only a sample of 1,024 and the sum are compared. Each line is
-        checked in the first 4 steps in which it runs, then in every 100th, and always once it has touched a saved
-        tensor.
+        Writes by C++ extensions, and by a compiled graph without raising the version. The NumPy statement itself, which
+        is inferred from the source. Of a tensor with more than 8,192 elements, only a sample of 1,024 and the sum are
+        compared. Each line is checked in the first 4 steps in which it runs, then in every 100th, and always once it
+        has touched a saved tensor.
     """,
     detector=HiddenWrite,
     sensors=("gradients", "overwrites", "ctx_attributes"),

@@ -53,8 +53,8 @@ RULE = Rule(
         reach the weights, because a GradScaler or your own code skips the step or replaces them.
     """,
     cannot_see="""
-        The inside of a compiled region that cannot be run again, the input values under checkpointing, and sharded or sparse gradients. Once a
-        weight holds NaN, nothing further is reported.
+        The inside of a compiled region that cannot be run again, the input values under checkpointing, and sharded or
+        sparse gradients. Once a weight holds NaN, nothing further is reported.
     """,
     detector=NonFiniteGradient,
     sensors=("gradients", "nonfinite"),

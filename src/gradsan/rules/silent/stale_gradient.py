@@ -289,8 +289,8 @@ RULE = Rule(
         parameters that several losses feed in one round get a note.
     """,
     cannot_see="""
-        Clearing inside a compiled graph, which is inferred. Two `step()` calls with no backward between them. A sum of gradients
-        that you keep yourself and never reset, which looks just like momentum.
+        Clearing inside a compiled graph, which is inferred. Two `step()` calls with no backward between them. A sum of
+        gradients that you keep yourself and never reset, which looks just like momentum.
     """,
     detector=StaleGradient,
     sensors=("gradients", "step_signatures"),

@@ -225,7 +225,7 @@ RULE = Rule(
         Soft targets, a repeated `log_softmax`, a cross-entropy that is written by hand around `nll_loss`, and pairwise
         losses that make their shapes on purpose.
     """,
-    cannot_see="A softmax that is written by hand or scaled on the way, and losses inside compiled code.",
+    cannot_see="A softmax that is written by hand or scaled on the way.",
     detector=LossMisuse,
     sensors=("gradients", "criteria"),
     repair_check=RepairCheck.NEW_UPDATE,

@@ -149,7 +149,7 @@ RULE = Rule(
         A layer or a part that is put in eval mode by itself, dropout that is switched back on to draw samples, and a
         model that is tuned in eval mode with no evaluation before.
     """,
-    cannot_see="Layers of your own that read `self.training` and call no dropout or batch norm, and compiled code.",
+    cannot_see="Layers of your own that read `self.training` and call no dropout or batch norm.",
     detector=WrongMode,
     sensors=("gradients", "modes"),
     repair_check=RepairCheck.NEW_UPDATE,

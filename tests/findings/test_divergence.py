@@ -132,13 +132,13 @@ def test_a_bypass_that_begins_in_light_steps_is_found(tmp_path):
 
 
 @pytest.mark.slow
-def test_checksums_are_read_once_in_a_close_step_and_never_in_a_light_one(tmp_path):
+def test_checksums_add_no_wait_to_a_close_step_or_a_light_one(tmp_path):
     counting = """
-    from gradsan.probe.read import fingerprints
-    reads, fetch = [], fingerprints.fetch
-    fingerprints.fetch = lambda scalars: reads.append(step) or fetch(scalars)"""
-    loop = LOOP.format(steps=100, backward=BACKWARD, after="pass")
-    outcome = run_ranks(write_program(tmp_path, f"{counting}{loop}    assert reads == [*range(48), 99], reads"))
+    from device_reads import Meter, pretend_device
+    pretend_device()
+    meter, reads = Meter(), []"""
+    loop = LOOP.format(steps=100, backward=BACKWARD, after="reads.append(sum(meter.take().values()))")
+    outcome = run_ranks(write_program(tmp_path, f"{counting}{loop}    assert reads == [2] * 48 + [0] * 52, reads"))
     assert outcome.status == 0, outcome.stderr
 
 

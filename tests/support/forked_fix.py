@@ -13,8 +13,8 @@ from forked import _context
 from gradsan.findings.merge import merge_coverage
 from gradsan.findings.report import Report
 from gradsan.launch.spool import Spool
+from gradsan.repair.compiled import search_compiled
 from gradsan.repair.reruns import Reruns
-from gradsan.repair.search import search
 from gradsan.repair.workspace import Workspace
 from gradsan.settings import Settings
 
@@ -88,4 +88,4 @@ def survey(path, **settings):
 
 def fix(path, **settings):
     log = Log()
-    return search(*survey(path, **settings), STEPS, log), log
+    return search_compiled(*survey(path, **settings), STEPS, log), log

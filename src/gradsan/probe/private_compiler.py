@@ -17,7 +17,7 @@ from gradsan.source.bytecode import Position
 
 # The modules that are patched, and the class or function in each.
 FRAMES, CONVERTER, TRACER = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame", "torch._dynamo.output_graph"
-UTILITIES = "torch._dynamo.utils"
+UTILITIES, TRANSLATOR = "torch._dynamo.utils", "torch._dynamo.symbolic_convert"
 # Functions in a graph that stand for `.data`, and for a checkpoint or another block with a graph of its own.
 GET_DATA = "_get_data_attr"
 BLOCKS = frozenset({"tag_activation_checkpoint", "wrap", "wrap_activation_checkpoint"})

@@ -94,10 +94,12 @@ class Compiler(Part):
 
     def _follow_traces(self, converter: Any) -> None:
         tracer, utilities = sys.modules[private_compiler.TRACER], sys.modules[private_compiler.UTILITIES]
+        translator = private.require(sys.modules[private_compiler.TRANSLATOR], "InstructionTranslatorBase")
         for owner, name, interceptor in (
             (private.require(tracer, "SubgraphTracer"), "create_node", self._create_node),
             (utilities, "run_node", self._run_node),
             (private.require(tracer, "OutputGraph"), "call_user_compiler", self._compile_graph),
+            (translator, "mark_inconsistent_side_effects", _mark_unless_ours),
             # Last, since the others do nothing without it.
             (private.require(converter, "CatchErrorsWrapper"), "__call__", self._compile_frame),
         ):
@@ -207,6 +209,12 @@ class Compiler(Part):
         while frame is not None and private_compiler.original_code(frame.f_code) is frame.f_code:
             frame = frame.f_back
         return self.stacks.above(frame.f_back) if frame is not None else self.stacks.here()
+
+
+def _mark_unless_ours(original: Any, args: Any, kwargs: Any) -> None:
+    """Dynamo skips a frame that computes nothing, unless it asks whether it is being compiled, as our hooks do."""
+    if not args[0].f_globals.get("__name__", "").startswith("gradsan.probe."):
+        original(*args, **kwargs)
 
 
 def _watched(compiled: Any, plan: Plan) -> Any:

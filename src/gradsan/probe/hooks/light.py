@@ -17,7 +17,7 @@ from gradsan.probe import private
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.part import Part
 from gradsan.probe.private import has_torch_function, overrides_are_on
-from gradsan.probe.python.patches import ABSENT, exchange
+from gradsan.probe.python.patches import ABSENT, exchange, exchange_all
 from gradsan.probe.python.tracebacks import drop_own_frames
 from gradsan.probe.record.failures import Failures
 from gradsan.probe.record.ops import classify
@@ -58,6 +58,7 @@ class Light(Part):
     mode: Any = None
     # The owner and name of each attribute, what its own dict holds there, and our wrapper.
     _swaps: list[tuple[Any, str, Any, Any]] = field(default_factory=list)
+    _swaps_back: list[tuple[Any, str, Any, Any]] = field(default_factory=list)
 
     def find_spec(self, *_: object) -> None:
         """Take the wrappers out when an import starts, since a module may build tables of PyTorch's functions."""
@@ -96,8 +97,7 @@ class Light(Part):
     def _swap(self, is_wanted: bool) -> None:
         if is_wanted != self.is_installed:
             self.is_installed = is_wanted
-            for owner, name, own, wrapper in self._swaps:
-                exchange(owner, name, *((own, wrapper) if is_wanted else (wrapper, own)))
+            exchange_all(self._swaps if is_wanted else self._swaps_back)
 
     def _build(self) -> None:
         # These two are intercepted only to keep the close tier's mode out of them.
@@ -124,6 +124,7 @@ class Light(Part):
             setter = self._announcer(attribute.__set__)
             private.keep_from_compiler(setter, callees_too=False)
             self._swaps.append((torch.nn.Parameter, name, ABSENT, property(attribute.__get__, setter)))
+        self._swaps_back = [(owner, name, wrapper, own) for owner, name, own, wrapper in self._swaps]
 
     def _announcer(self, original: Any) -> Any:
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -22,7 +22,17 @@ ABSENT = object()
 
 def exchange(owner: Any, name: str, old: Any, new: Any) -> None:
     """Set an attribute to `new`, unless someone else has replaced `old` meanwhile. Either may be `ABSENT`."""
-    if vars(owner).get(name, ABSENT) is old:
+    exchange_all([(owner, name, old, new)])
+
+
+def exchange_all(swaps: Iterable[tuple[Any, str, Any, Any]]) -> None:
+    """`exchange` for many attributes. Each compiled call of a light step has hundreds go out and come back."""
+    last = held = None
+    for owner, name, old, new in swaps:
+        if held is None or owner is not last:
+            last, held = owner, vars(owner)
+        if held.get(name, ABSENT) is not old:
+            continue
         if new is ABSENT:
             delattr(owner, name)
         else:

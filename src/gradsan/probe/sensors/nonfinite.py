@@ -44,8 +44,8 @@ from gradsan.torchfacts.operators import MAKING_NONFINITE
 
 # A hook on every node would double the time of a step, so later passes get them only where a NaN is likely.
 _FULLY_HOOKED_PASSES = 24
-# Those hooks read every gradient, so a large model gets fewer such passes: until its weights add up to this.
-_FULLY_HOOKED_WEIGHTS = 150_000_000
+# Those hooks read every gradient, so a large model gets fewer such passes: until its nodes or weights add up to this.
+_FULLY_HOOKED_NODES, _FULLY_HOOKED_WEIGHTS = 1000, 150_000_000
 _MOST_CULPRITS = 8
 _MOST_GRAPHS = 64
 # These only rearrange a gradient. `Expand` adds it up, which may overflow.
@@ -94,6 +94,7 @@ class NonFiniteGradients(Sensor):
     threads: Threads
     tier: Tier
     _passes: int = 0
+    _nodes: int = 0
     _weights: int = 0
     # For each call of backward, in its last graph that was watched closely.
     _risks: dict[Stack, Risks] = field(default_factory=dict)
@@ -110,8 +111,9 @@ class NonFiniteGradients(Sensor):
             return
         self.history.ruined = ()
         self._passes += run.backward.outer is None
-        is_early = self._passes <= _FULLY_HOOKED_PASSES and self._weights < _FULLY_HOOKED_WEIGHTS
-        if is_early:
+        is_affordable = self._nodes < _FULLY_HOOKED_NODES and self._weights < _FULLY_HOOKED_WEIGHTS
+        if is_early := is_affordable and self._passes <= _FULLY_HOOKED_PASSES:
+            self._nodes += len(run.walk.nodes)
             self._weights += sum(node.variable.numel() for node in run.walk.accumulators)
         if run.loss.is_finite is False:
             live = LiveTrace(self.guard, run.walk, is_complete=True)

@@ -121,8 +121,10 @@ class Splice(Part):
                     if run.nodes is not None:
                         for value in values:
                             value.first, value.last = run.nodes.get(call, (0, 0))
-                    elif values and (run.is_readable or call.op.name in self.sensors.watchers):
-                        self._show(run, call, values[0])
+                    elif (values and run.is_readable) or call.op.name in self.sensors.watchers:
+                        # Dropout that is off may hand back its input.
+                        for value in values[:1] or self._values_of(run, call.inputs[:1], stack):
+                            self._show(run, call, value)
                     logged += values
         finally:
             self.modules.inlined = None

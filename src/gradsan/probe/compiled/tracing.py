@@ -19,6 +19,7 @@ from gradsan.probe.private_compiler import example_of, hint_of
 from gradsan.probe.record.ops import written_arguments
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import setup_of, tensors_in
+from gradsan.torchfacts.modes import MODAL
 from gradsan.torchfacts.operators import WRITING_KEYWORDS, Op, Role
 
 # For a size that depends on data.
@@ -183,7 +184,7 @@ class Planner:
             call.results = tuple(self._result(each, call, traced) for each in new)
         # PyTorch's own optimizers hold no surprises.
         is_builtin = type(traced.optimizer).__module__.startswith(torch.optim.__name__)
-        if not is_builtin and (call.targets or call.results or "example_value" not in node.meta):
+        if not is_builtin and (call.targets or call.results or op.name in MODAL or "example_value" not in node.meta):
             self.plan.calls.append(call)
 
     def _function_of(self, node: Any, traced: Traced) -> Any:

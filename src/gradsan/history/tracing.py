@@ -21,6 +21,15 @@ def breadth_first(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], m
     return found
 
 
+def leading_to(targets: Iterable[T], every: Iterable[T], children: Callable[[T], Iterable[T | None]]) -> set[T]:
+    """Those of `every` from which one of `targets` can be reached, with those targets."""
+    parents: dict[T | None, list[T]] = {}
+    for each in every:
+        for child in children(each):
+            parents.setdefault(child, []).append(each)
+    return set(breadth_first(targets, lambda each: parents.get(each, ())))
+
+
 def depth_first(roots: Iterable[Value], sources: Callable[[Value], Sequence[Value]]) -> Iterator[Value]:
     """The roots and all that `sources` leads to, each once, first arguments first."""
     pending = list(roots)[::-1]

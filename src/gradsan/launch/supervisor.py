@@ -91,7 +91,7 @@ def supervise(
                     follower.poll(is_ending=signals.is_terminated)
                 except Exception as error:  # our bug must not end the user's run
                     debug.swallow("showing findings", error)
-                    spool.problems.append(f"stopped showing findings during the run: {error!r}")
+                    spool.add_problem(f"stopped showing findings during the run: {error!r}")
                     follower = Follower(reporter, None, None)
                 for path in waiting:
                     path.unlink()

@@ -84,7 +84,7 @@ def mode_stack_guard(counts: Callable[[Any], bool]) -> tuple[Any, str, Any]:
         def holds(_: Any) -> bool:
             if not private.mode_count():
                 return not expected
-            return list(map(type, filter(counts, map(private.mode_at, range(private.mode_count()))))) == expected
+            return list(map(type, filter(counts, private.mode_stack()))) == expected
 
         private.keep_from_compiler(holds, callees_too=True)
         manager.add_lambda_guard(holds, *description)

@@ -76,7 +76,6 @@ class RegionCulprits:
         finally:
             walk.release()
         taints, stubs = trace.taints, outline.stubs
-        known = taints.origins if found.is_loss_finite else taints.origins | taints.handed
         first, reached = found.first, list(stubs.values())
         if is_first:
             arriving = (key for key in taints.firsts if any(stub.leaf for stub in taints.downstream(stubs[key])))
@@ -84,8 +83,7 @@ class RegionCulprits:
                 return None
             first = Culprit(stubs[key].name, makers.get(stubs[key].sequence), taints.firsts[key])
             reached = taints.downstream(stubs[key])
-        oldest = min((stub for stub in reached if stub.key in known), key=lambda stub: stub.sequence, default=None)
-        origin = Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key]) if oldest else None
+        origin = taints.origin_among(reached, makers, found.is_loss_finite)
         if (origin or first).maker is None:
             return None
         kind = ("NaN" if taints.has_nan else "Inf") if is_first else found.kind

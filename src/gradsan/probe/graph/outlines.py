@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-from gradsan.history.tracing import breadth_first
+from gradsan.history.tracing import breadth_first, leading_to
 from gradsan.history.values import Leaf
 from gradsan.probe.graph.nodes import stays_finite
 from gradsan.probe.graph.snapshots import leaf_for
@@ -69,8 +68,4 @@ class Outline:
 
     def leading_to(self, targets: Iterable[Stub]) -> set[Stub]:
         """The stubs from which one of `targets` can be reached, with those targets."""
-        parents: dict[Any, list[Stub]] = {}
-        for stub in self.stubs.values():
-            for child in stub.children:
-                parents.setdefault(child, []).append(stub)
-        return set(breadth_first(targets, lambda stub: parents.get(stub, ())))
+        return leading_to(targets, self.stubs.values(), lambda stub: stub.children)

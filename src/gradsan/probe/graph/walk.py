@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from heapq import heappop, heappush
 from typing import Any
 
-from gradsan.history.tracing import breadth_first
+from gradsan.history.tracing import breadth_first, leading_to
 from gradsan.history.values import Backward
 from gradsan.probe.graph.unwinding import SEGMENT, add_joints
 from gradsan.probe.private import ACCUMULATOR, keep_from_compiler, sequence_of
@@ -65,11 +65,7 @@ class Walk:
 
     def leading_to(self, targets: Iterable[Any]) -> set[Any]:
         """The nodes from which one of `targets` can be reached, with those targets."""
-        parents: dict[Any, list[Any]] = {}
-        for node in self.nodes:
-            for child, _ in node.next_functions:
-                parents.setdefault(child, []).append(node)
-        return set(breadth_first(targets, lambda node: parents.get(node, ())))
+        return leading_to(targets, self.nodes, children_of)
 
 
 @dataclass(slots=True)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from gradsan.history.values import Leaf
 from gradsan.probe import private, private_distributed
+from gradsan.probe.read.summaries import position_factors
 from gradsan.probe.state.tensors import is_readable
 
 # Up to this size each position has a factor of its own. In a plain sum, Adam's equal steps up and down could cancel.
 _WEIGHTED = 1 << 16
 _IN_NORM = 32
 _BITS = {1: torch.uint8, 2: torch.int16}
-_PRIME = 2_147_483_647
 
 Row = dict[Leaf, Tensor]
 
@@ -45,8 +45,7 @@ class Checksums:
     def _factors_for(self, device: Any, size: int) -> Tensor:
         if (device, size) not in self._factors:
             if size == _WEIGHTED:
-                spread = (torch.arange(1, size + 1, device=device) * 48_271 % _PRIME).square() % _PRIME
-                self._factors[device, size] = spread.int() | 1
+                self._factors[device, size] = position_factors(size, device).int() | 1
             else:
                 self._factors[device, size] = self._factors_for(device, _WEIGHTED)[:size]
         return self._factors[device, size]

@@ -53,7 +53,7 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[float]:
     for tensor in tensors:
         first = values_at(tensor, torch.arange(min(tensor.numel(), _FINGERPRINTED), device=tensor.device)).float()
         scalars.append(first.view(torch.int32).sum())
-    return fetch(scalars) if scalars else []
+    return fetch(scalars)
 
 
 class Mask:

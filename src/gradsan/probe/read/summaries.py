@@ -56,10 +56,15 @@ def _projection(tensor: Tensor) -> Tensor:
     return (part * direction.to(part)).sum()
 
 
+def position_factors(count: int, device: torch.device) -> Tensor:
+    """Scattered integers, the same in every process."""
+    return (torch.arange(1, count + 1, device=device) * 48_271 % _PRIME).square() % _PRIME
+
+
 def _checksum(tensor: Tensor) -> Tensor:
     bits = _real(tensor).contiguous().view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
     # Without a weight for each position, equal steps up and down would cancel.
-    weights = (torch.arange(1, min(len(bits), _CHUNK) + 1, device=bits.device) * 48_271 % _PRIME).square() % _PRIME
+    weights = position_factors(min(len(bits), _CHUNK), bits.device)
     return torch.stack([(chunk * weights[: len(chunk)]).sum() for chunk in bits.split(_CHUNK)]).sum()  # type: ignore[no-untyped-call]
 
 

@@ -1,12 +1,13 @@
 """Hooks nodes, to see which of them first hands on a NaN or Inf, and where that goes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from gradsan.history.evidence import BadValues
+from gradsan.history.evidence import BadValues, Culprit
 from gradsan.history.tracing import breadth_first
+from gradsan.history.values import Value
 from gradsan.probe import private
 from gradsan.probe.graph.nodes import name_of
 from gradsan.probe.graph.outlines import Stub
@@ -52,6 +53,12 @@ class Taints:
             return [child for at, child in enumerate(stub.children) if child and (edges is None or at in edges)]
 
         return breadth_first([first], reached)
+
+    def origin_among(self, stubs: Iterable[Stub], makers: Mapping[int, Value], is_loss_finite: bool) -> Culprit | None:
+        """The oldest of these nodes whose forward had the NaN or Inf already."""
+        known = self.origins if is_loss_finite else self.origins | self.handed
+        oldest = min((stub for stub in stubs if stub.key in known), key=lambda stub: stub.sequence, default=None)
+        return Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key]) if oldest else None
 
 
 @dataclass

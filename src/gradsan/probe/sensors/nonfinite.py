@@ -238,12 +238,10 @@ class NonFiniteGradients(Sensor):
                 self._infer(ended, bad)
             return
         makers, stubs = ended.inferred | makers_behind(backward.roots), ended.outline.stubs
-        known = taints.origins if is_loss_finite else taints.origins | taints.handed
         for key, values in islice(taints.firsts.items(), _MOST_CULPRITS):
             reached = taints.downstream(stubs[key])
             first = Culprit(stubs[key].name, makers.get(stubs[key].sequence), values)
-            oldest = min((each for each in reached if each.key in known), key=lambda each: each.sequence, default=None)
-            origin = Culprit(oldest.name, makers.get(oldest.sequence), known[oldest.key]) if oldest else None
+            origin = taints.origin_among(reached, makers, is_loss_finite)
             birth = None if is_loss_finite else self._birth_behind(origin or first)
             leaves = [each.leaf for each in reached if each.leaf and each.leaf not in sound]
             found = NonFinite(backward, first, origin, (), "NaN" if taints.has_nan else "Inf")

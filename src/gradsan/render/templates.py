@@ -22,7 +22,12 @@ def _printable(value: object) -> object:
 @cache
 def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, finalize=_printable, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(asset),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(asset(f"{name}.jinja"))
+    return environment.get_template(f"{name}.jinja")

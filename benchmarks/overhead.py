@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import torch
@@ -23,6 +23,7 @@ import workloads
 
 import gradsan
 from gradsan.api import Watch
+from gradsan.probe.sensors.health import HealthSamples
 from gradsan.settings import Settings
 
 # The steps of each workload, and the targets for the default mode and for --every-step.
@@ -42,9 +43,11 @@ UPDATE_RULES = (
     *("wrong-mode", "loss-misuse", "nonfinite-value", "wrong-sharing"),
 )
 SETTINGS = {
-    "default": Settings(),
-    "every-step": Settings(every_step=True),
-    "fewer-rules": Settings(ignore=UPDATE_RULES),
+    "default": Settings(health=True),
+    "every-step": Settings(health=True, every_step=True),
+    "fewer-rules": Settings(health=True, ignore=UPDATE_RULES),
+    "no-health": Settings(),
+    "timed-health": Settings(health=True),
 }
 TURNS = 200
 ATTACH = """
@@ -61,6 +64,24 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
 
+def time_health():
+    """Returns a list that gets the CPU time of each call of the health's sensor."""
+    times = []
+
+    def timed(method):
+        @wraps(method)
+        def call(*args):
+            began = time.process_time()
+            method(*args)
+            times.append(time.process_time() - began)
+
+        return call
+
+    for name in ("pass_ended", "clipped_at", "stepping", "stepped", "_report"):
+        setattr(HealthSamples, name, timed(getattr(HealthSamples, name)))
+    return times
+
+
 def worker(workload, steps, variant, device, pipe, rank, store):
     """A second rank has no pipe: the first one's collectives make it take its turns."""
     torch.set_num_threads(1)
@@ -70,6 +91,7 @@ def worker(workload, steps, variant, device, pipe, rank, store):
     if device != "cpu":
         torch.set_default_device(device)
     torch.autograd.set_detect_anomaly(variant == "anomaly")
+    health_times = time_health() if variant == "timed-health" else []
     watch = Watch(SETTINGS[variant]) if variant in SETTINGS else None
     turn, done, spent, began, sizes, totals = max(steps // TURNS, 1), -1, 0.0, 0.0, {}, {}
 
@@ -96,6 +118,7 @@ def worker(workload, steps, variant, device, pipe, rank, store):
             "seconds": spent,
             "totals": totals,
             "peak": peak,
+            "health": sum(health_times),
             "sizes": sizes,
             "findings": len(watch.findings) if watch else 0,
         }
@@ -149,6 +172,18 @@ def update_rules(options):
     return is_within
 
 
+def health(options):
+    """What sampling the health adds, as a share of the plain time. The race alone varies by more than the target."""
+    is_within = True
+    for name in ("transformer", "mlp"):
+        steps, variants = options.steps or WORKLOADS[name][0], ("plain", "no-health", "timed-health")
+        plain, without, timed = map(race(getattr(workloads, name), steps, variants, options.device).get, variants)
+        added, inside = (each / plain["seconds"] for each in (timed["seconds"] - without["seconds"], timed["health"]))
+        print(f"{name}: health adds {added:.1%} in the race, and {inside:.2%} is spent in its sensor", flush=True)
+        is_within &= name != "transformer" or inside <= 0.01
+    return is_within
+
+
 def memory(options):
     results = race(workloads.mlp, 20_000, VARIANTS[2:], options.device)
     growth = {variant: result["sizes"][20_000] - result["sizes"][2000] for variant, result in results.items()}
@@ -199,7 +234,13 @@ def start_up(options):
 
 def main():
     parts = {name: partial(time_workload, name) for name in WORKLOADS}
-    parts |= {"update-rules": update_rules, "memory": memory, "scaling": scaling, "start-up": start_up}
+    parts |= {
+        "update-rules": update_rules,
+        "health": health,
+        "memory": memory,
+        "scaling": scaling,
+        "start-up": start_up,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--steps", type=int, help="run each workload for this many steps")

@@ -21,7 +21,7 @@ __all__ = ["__version__", "check", "enable", "graph", "watch", "why"]
 
 
 def watch() -> "Watch":
-    """Watch a block: `with gradsan.watch() as watcher:`, then read `watcher.findings`.
+    """Watch a block: `with gradsan.watch() as watcher:`, then read `watcher.findings` and `watcher.health`.
 
     An error that autograd raises inside the block carries its explanation as a note.
     """

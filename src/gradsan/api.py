@@ -8,12 +8,16 @@ from types import TracebackType
 
 from gradsan.common import debug
 from gradsan.config import load_config
+from gradsan.findings.health import Health
+from gradsan.findings.health_log import HealthLog, Sample
 from gradsan.findings.model import Coverage, Finding
 from gradsan.session.monitor import Monitor
 from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
 
 _CONFIRM = "to confirm what is inferred, set `every-step = true` under `[tool.gradsan]` in pyproject.toml"
+
+_FRAME_HEIGHT = 780
 
 
 class _Collected:
@@ -41,6 +45,7 @@ class _Annotator(Watcher):
         super().__init__(settings, sink)
         self._annotates = annotates
         self.prints = False
+        self.log = HealthLog()
         # Also those of errors that the program caught, whose notes are folded into one.
         self.rules_raised: set[str] = set()
 
@@ -48,6 +53,9 @@ class _Annotator(Watcher):
     def monitor(self) -> Monitor | None:
         """None unless it is watching."""
         return self._monitor
+
+    def measured(self, sample: Sample) -> None:
+        self.log.add(sample)
 
     def established(self, finding: Finding) -> None:
         if self.prints:
@@ -64,6 +72,19 @@ class _Annotator(Watcher):
             error.add_note(text)
 
 
+class _ShownHealth(Health):
+    def __repr__(self) -> str:
+        from gradsan.render.health.table import Screen, health_lines
+        from gradsan.render.text import plain
+
+        return plain(health_lines(self, Screen()))
+
+    def _repr_html_(self) -> str | None:
+        from gradsan.render.html import health_page, in_frame
+
+        return in_frame(health_page(self), "training health", _FRAME_HEIGHT) if self.steps else None
+
+
 class Watch:
     """A running or finished watch. Get one from `gradsan.watch()` or `gradsan.enable()`."""
 
@@ -75,6 +96,13 @@ class Watch:
     def findings(self) -> list[Finding]:
         """What was found so far."""
         return list(self._collected.findings.values())
+
+    @property
+    def health(self) -> Health:
+        """How each parameter has trained so far, as dataclasses of lists. It prints as a table, and draws itself."""
+        if monitor := self._watcher.monitor:
+            monitor.probe.guard.run(monitor.probe.sensors.health_wanted)
+        return _ShownHealth(**vars(self._watcher.log.health()))
 
     def __enter__(self) -> "Watch":
         self._watcher.start()
@@ -89,7 +117,7 @@ _enabled: Watch | None = None
 
 
 def watch() -> Watch:
-    return Watch(_settings())
+    return Watch(replace(_settings(), health=True))
 
 
 def enable() -> Watch:

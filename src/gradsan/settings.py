@@ -13,5 +13,7 @@ class Settings:
     check_functions: bool = False
     every_step: bool = False
     eager: bool = False
+    # Whether to sample how each parameter trains.
+    health: bool = False
     # The first and the last step to watch closely, instead of sampling.
     watch_steps: tuple[int, int] | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from gradsan.findings.health_log import Sample
 from gradsan.history.events import Update
 from gradsan.history.failures import Failure
 from gradsan.history.values import Backward
@@ -21,6 +22,8 @@ class Listener(Protocol):
 
     def emit(self, *records: object) -> None: ...
 
+    def measured(self, sample: Sample) -> None: ...
+
     def look_closer(self, *, is_new_graph: bool = False, is_new_signature: bool = False) -> bool:
         """A light step has new code, a graph of a new size or a new signature. Returns whether it is close now."""
 
@@ -33,6 +36,7 @@ class Listener(Protocol):
 class Outlet:
     def __init__(self, listener: Listener) -> None:
         self.emit, self.unseen, self.look_closer = listener.emit, listener.unseen, listener.look_closer
+        self.measured = listener.measured
 
 
 class Requests(list[Callable[[], None]]):

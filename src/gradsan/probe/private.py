@@ -84,7 +84,8 @@ pop_mode: Callable[[], Any] = _find("_C._pop_torch_function_stack")
 mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at")
 ACCUMULATOR: Any = _find("_C._functions.AccumulateGrad")
 _without_autocast: Callable[[], Any] = _find("_C._DisableAutocast", VALUES, nullcontext)
-largest_magnitudes: Callable[[list[Any]], Any] = partial(_find("_foreach_norm", VALUES, list), ord=math.inf)
+norms: Callable[..., Any] = _find("_foreach_norm", VALUES, list)
+largest_magnitudes: Callable[[list[Any]], Any] = partial(norms, ord=math.inf)
 _storage_id: Callable[[Any], int] = getattr(torch._C, "_storage_id", _storage_id_by_object)
 is_any_autocast_on: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _nn_operators: Any = _find("_C._nn", LIGHT_WRITES, SimpleNamespace())
@@ -138,6 +139,7 @@ RECORD_OPERATORS = "_enable_record_function"
 THREAD_ENTRY = "_bootstrap_inner"
 REPLICA_ENTRY = "_pre_forward"
 MODULE_CONVERSION = "_apply"
+_WRAPPERS = name_set("_orig_mod _checkpoint_wrapped_module _fsdp_wrapped_module")
 RECOMPUTATION_CHECK = "check_recomputed_tensors_match"
 
 
@@ -346,6 +348,17 @@ def has_tensor_hooks(leaf: Any) -> bool:
 def scale_of(scaler: Any) -> Any:
     """The tensor that holds a GradScaler's factor. None before its first use."""
     return getattr(scaler, "_scale", None)
+
+
+def overflows_of(scaler: Any, optimizer: Any) -> list[Any]:
+    """After a GradScaler's `step`, a number for each device that is above 0 if the step was skipped."""
+    state = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer), {})
+    return list(state.get("found_inf_per_device", {}).values())
+
+
+def without_wrappers(path: str) -> str:
+    """A parameter's path, less what compiling, checkpointing and sharding have put into it."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
 def unscales_itself(optimizer: Any) -> bool:

@@ -56,6 +56,23 @@ def layout_of(tensor: Any) -> tuple[Any, Any] | None:
     return None if spec is None else (spec.mesh, spec.placements)
 
 
+def is_replicated(tensor: Any) -> bool:
+    """Whether this rank has all of it."""
+    layout = layout_of(tensor)
+    return layout is None or all(placement.is_replicate() for placement in layout[1])
+
+
+def shard_of(tensor: Any) -> tuple[int, int]:
+    """Which part of a tensor this rank has, and how many there are."""
+    shard, count = 0, 1
+    if (layout := layout_of(tensor)) is not None:
+        mesh, placements = layout
+        for axis, (placement, at) in enumerate(zip(placements, mesh.get_coordinate() or (), strict=False)):
+            if not placement.is_replicate():
+                shard, count = shard * mesh.size(axis) + at, count * mesh.size(axis)
+    return shard, count
+
+
 def gathered_parameter(sharding: Any) -> Any:
     """What stands in for one of FSDP's sharded parameters in forward and backward."""
     return getattr(sharding, "_unsharded_param", None)

@@ -76,6 +76,9 @@ class Sensor:
     def grads_clipped(self, leaves: Sequence[Leaf]) -> None:
         """It has run."""
 
+    def clipped_at(self, limit: float, norm: Any) -> None:
+        """In any step: gradients with this norm were clipped. Without a norm, their values were."""
+
     def requires_grad_set(self, tensor: Any, op: Op, stack: Stack) -> None:
         """The program set the flag, perhaps to what it was."""
 
@@ -93,6 +96,9 @@ class Sensor:
 
     def pass_ended(self, backward: Backward, roots: Any) -> None:
         """In any step, if the pass did not raise."""
+
+    def stepping(self, update: Update) -> None:
+        """In any step, before `applying`. In a light one, overrides are on."""
 
     def applying(self, optimizer: Any, update: Update) -> None:
         """The optimizer is about to use the gradients."""
@@ -113,6 +119,9 @@ class Sensor:
 
     def catch_up(self) -> None:
         """Light steps have passed."""
+
+    def health_wanted(self) -> None:
+        """In any step: the program asks for the samples so far."""
 
     def concluding(self) -> None:
         """In any step: the run or a notebook's cell is over."""

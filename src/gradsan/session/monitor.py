@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from gradsan.common import debug
+from gradsan.findings.health_log import Sample
 from gradsan.findings.model import Coverage, Finding
 from gradsan.findings.traces import Trace
 from gradsan.history.events import StepEnded, Update
@@ -41,6 +42,8 @@ class Subscriber(Protocol):
     is_supervised: bool
 
     def shared(self, trace: Trace) -> None: ...
+
+    def measured(self, sample: Sample) -> None: ...
 
     def explained(self, error: BaseException, findings: list[Finding]) -> None: ...
 
@@ -77,6 +80,8 @@ class Monitor:
                     self._start(rule)
                 elif private_distributed.groups_module() is not None:
                     self.probe.guard.install("ranks", self._start_with_group, rule)
+        if settings.health:
+            self.probe.add_sensors("gradients", "health")
         debug.log(f"watching {sys.orig_argv} with PyTorch {torch.__version__}, {settings}")
 
     def _start(self, rule: Rule) -> None:
@@ -97,6 +102,11 @@ class Monitor:
     def _share(self, trace: Trace) -> None:
         for subscriber in self.subscribers:
             subscriber.shared(trace)
+
+    def measured(self, sample: Sample) -> None:
+        with self._lock:
+            for subscriber in self.subscribers:
+                subscriber.measured(sample)
 
     def concerns(self, error: BaseException, *, in_backward: bool = False) -> bool:
         said = f"{type(error).__name__} {error.args[:1]}"

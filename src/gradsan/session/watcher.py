@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from gradsan.findings.health_log import Sample
 from gradsan.findings.model import Coverage, Finding, Sink
 from gradsan.findings.traces import Trace
 from gradsan.probe import private
@@ -96,6 +97,9 @@ class Watcher:
 
     def shared(self, trace: Trace) -> None:
         """This rank has more to be compared with the others."""
+
+    def measured(self, sample: Sample) -> None:
+        """There is more to the health of the training."""
 
     def stepped(self, steps: int) -> None:
         if steps == self.last_step:

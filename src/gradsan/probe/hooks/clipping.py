@@ -4,21 +4,23 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any, Literal
 
 import torch
 
 from gradsan.history.events import Clip
 from gradsan.history.values import FROM_GRADIENT, Stack
+from gradsan.probe import private
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.part import Part
 from gradsan.probe.state.tensors import PLAIN
 from gradsan.torchfacts.operators import Op
 
 _NORM = Op("clip_grad_norm_")
+_WITH_NORM = "clip_grads_with_norm_"
 # Each function, and its name for the threshold.
-_THRESHOLDS = {_NORM.name: "max_norm", "clip_grads_with_norm_": "max_norm", "clip_grad_value_": "clip_value"}
+_THRESHOLDS = {_NORM.name: "max_norm", _WITH_NORM: "max_norm", "clip_grad_value_": "clip_value"}
 _MOST_SITES = 256
 
 
@@ -32,12 +34,25 @@ class Clipping(Part):
     _spent: dict[Stack, Any] = field(default_factory=dict)
 
     def install(self) -> None:
+        private.keep_from_compiler(Clipping._run, callees_too=False)
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in _THRESHOLDS.keys() & vars(module):
                 self.patches.intercept(module, name, self._clip)
 
     def _clip(self, original: Any, args: Any, kwargs: Any) -> Any:
-        frame, count = sys._getframe(1).f_back, self.stacks.count
+        norm = self._run(original, args, kwargs, sys._getframe(1).f_back)
+        self.guard.run(self._tell_limit, original, args, kwargs, norm)
+        return norm
+
+    def _tell_limit(self, original: Any, args: Any, kwargs: Any, norm: Any) -> None:
+        if _name(original) == _WITH_NORM:
+            norm = args[2] if len(args) > 2 else kwargs["total_norm"]
+        # An infinite limit only measures the norm.
+        if (limit := _limit(original, args, kwargs)) < math.inf:
+            self.sensors.clipped_at(limit, norm)
+
+    def _run(self, original: Any, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+        count = self.stacks.count
         stack = self.stacks.above(frame)
         if self.stacks.count != count:
             self.outlet.look_closer()
@@ -49,9 +64,7 @@ class Clipping(Part):
         parameters = [given] if isinstance(given, torch.Tensor) else list(given)
         if isinstance(given, Iterator) and len(self._spent) < _MOST_SITES:
             self._spent[stack] = given
-        name = original.__name__.removeprefix("_")
-        threshold = args[1] if len(args) > 1 else kwargs.get(_THRESHOLDS[name])
-        self.guard.run(self._announce, name, stack, parameters, threshold, was_spent)
+        self.guard.run(self._announce, _name(original), stack, parameters, _limit(original, args, kwargs), was_spent)
         # PyTorch warns of an empty generator, and of nothing else that is empty.
         given = (each for each in parameters) if is_generator else parameters
         args, kwargs = ((given, *args[1:]), kwargs) if args else (args, {**kwargs, "parameters": given})
@@ -66,18 +79,26 @@ class Clipping(Part):
             mode.resume()
         return norm
 
-    def _announce(self, name: str, stack: Stack, parameters: list[Any], threshold: Any, was_spent: bool) -> None:
+    def _announce(self, name: str, stack: Stack, parameters: list[Any], limit: float, was_spent: bool) -> None:
         leaves = tuple(filter(None, map(self.tensors.known_leaf, parameters)))
         lacks: Literal["", "spent iterator", "no parameters"] = "spent iterator" if was_spent and not parameters else ""
         if parameters and not leaves and all(map(_cannot_have_gradient, parameters)):
             lacks = "no parameters"
-        limit = float(threshold) if isinstance(threshold, int | float) else math.nan
         self.sensors.clipping(Clip(name, stack, leaves, limit, self.history.tick(), self.history.step, lacks))
 
     def _clipped(self, parameters: list[Any], norm: Any, stack: Stack) -> None:
         if norm is not None:
             FROM_GRADIENT.put(self.tensors.note(norm, _NORM, stack, ()), True)
         self.sensors.grads_clipped(list(filter(None, map(self.tensors.known_leaf, parameters))))
+
+
+def _name(function: Any) -> str:
+    return str(function.__name__.removeprefix("_"))
+
+
+def _limit(function: Any, args: Any, kwargs: Any) -> float:
+    threshold = args[1] if len(args) > 1 else kwargs.get(_THRESHOLDS[_name(function)])
+    return float(threshold) if isinstance(threshold, int | float) else math.nan
 
 
 def _cannot_have_gradient(tensor: Any) -> bool:

@@ -122,8 +122,10 @@ class Optimizers(Part):
         stack = self.stacks.above(sys._getframe(2).f_back)
         if stack not in self._known or not (record.is_builtin and record.is_plain) or private.mode_count():
             return False
-        steps[id(optimizer)] = Update(record, stack, private.next_sequence(), history.tick(), history.step), False
+        update = Update(record, stack, private.next_sequence(), history.tick(), history.step)
+        steps[id(optimizer)] = update, False
         self.light.is_bypassed = record.has_stepped = True
+        self.sensors.stepping(update)
         return True
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -153,6 +155,7 @@ class Optimizers(Part):
         return None
 
     def _applying(self, optimizer: Any, update: Update) -> None:
+        self.sensors.stepping(update)
         if self.tier.is_close:
             leaves = iter(update.optimizer.leaves)
             update.groups = tuple(_copy_of(group, leaves) for group in groups_of(optimizer))

@@ -21,18 +21,23 @@ def is_on_host(tensor: Any) -> bool:
 
 
 def fetch(scalars: Sequence[Tensor | None]) -> list[Any]:
-    """The scalars as numbers, with one transfer for each device. None stays None, and a complex number is its size."""
-    batches: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+    """The scalars as numbers, with one transfer for each device.
+
+    None stays None, a complex number is its size, and a vector becomes a sequence.
+    """
+    # Scalars go by their dtype, and a vector by its place.
+    batches: dict[torch.device, dict[torch.dtype | int, list[int]]] = {}
     for at, scalar in enumerate(scalars):
         if scalar is not None:
-            batches.setdefault(scalar.device, {}).setdefault(scalar.dtype, []).append(at)
+            batches.setdefault(scalar.device, {}).setdefault(at if scalar.dim() else scalar.dtype, []).append(at)
     numbers: list[Any] = [None] * len(scalars)
     for device, batch in batches.items():
         with private.unobserved(), _allowed_to_wait(device):
-            rows = _transfer([_widened(torch.stack([scalars[at] for at in places])) for places in batch.values()])  # type: ignore[misc]
-        for (dtype, places), row in zip(batch.items(), rows, strict=True):
-            for at, number in zip(places, row, strict=True):
-                numbers[at] = bool(number) if dtype is torch.bool else number
+            stacks = [torch.stack([scalars[at] for at in places]) for places in batch.values()]  # type: ignore[misc]
+            rows = _transfer([_widened(stack if stack.dim() == 1 else stack[0]) for stack in stacks])
+        for (kind, places), row in zip(batch.items(), rows, strict=True):
+            for at, number in zip(places, [row] if isinstance(kind, int) else row, strict=True):
+                numbers[at] = bool(number) if kind is torch.bool else number
     return numbers
 
 

@@ -16,6 +16,7 @@ from gradsan.probe.state.tensors import is_readable
 
 _WHOLE = 8192
 _SAMPLED = 1024
+_GOLDEN = (math.sqrt(5) - 1) / 2
 # Adding a number and taking it away again leaves this much, relative to the largest value.
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
@@ -73,18 +74,23 @@ def _flat(tensor: Any) -> Tensor:
     return flat
 
 
+def spread_positions(wanted: int, count: int, device: torch.device) -> Tensor:
+    """So many different positions below `count`. Made on the device, since a copy would wait for it."""
+    # Steps of the golden ratio cover the rows evenly, and the columns too if they share no factor with the size.
+    stride = round(count * _GOLDEN)
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return torch.arange(0, wanted * stride, stride, device=device) % count
+
+
 def _sampled_positions(count: int, device: torch.device) -> Tensor:
-    """They are made on the device, since copying them there would wait for it."""
-    if count <= _WHOLE:
-        return torch.arange(count, device=device)
-    # A large prime stride spreads them over rows and columns alike.
-    return torch.arange(_SAMPLED, device=device) * 2_147_483_647 % count
+    return torch.arange(count, device=device) if count <= _WHOLE else spread_positions(_SAMPLED, count, device)
 
 
 def values_at(tensor: Any, positions: Tensor) -> Tensor:
     positions = positions.to(tensor.device)
     if tensor.is_contiguous():
-        values: Tensor = tensor.detach().view(-1)[positions]
+        values: Tensor = tensor.detach().view(-1).index_select(0, positions)
         return values
     return _flat(tensor)[Region.of(tensor).offsets(positions)]
 

@@ -1,0 +1,1 @@
+"""How each layer trained, for a terminal, a page or TensorBoard."""

@@ -1,0 +1,59 @@
+"""What a page needs to draw a run's health."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from gradsan.findings.health import Health, ParameterHealth, rounded
+from gradsan.findings.model import Finding
+from gradsan.render.health.layers import Layer, layers_of
+from gradsan.render.health.outliers import find_outliers, headline, is_mostly_skipped
+from gradsan.render.health.totals import course_words, curves_of, remarks_on
+from gradsan.render.text import harmless
+
+SCRIPTS = ("uplot.min.js", "health_charts.js", "health_map.js", "health.js")
+STYLES = ("uplot.min.css", "health.css")
+_DRAWN = ("gradient_norm", "update", "zeros", "lost")
+
+
+def health_view(health: Health, steps: int, findings: Sequence[tuple[str, Finding]] = ()) -> dict[str, object]:
+    """`findings` come with their anchors on the page."""
+    layers = layers_of(health)
+    outliers = find_outliers(health, layers)
+    marks = [(anchor, finding) for anchor, finding in findings if finding.step is not None]
+    end = max(steps, health.steps[-1] + 1, *((finding.step or 0) + 1 for _, finding in marks))
+    curves = curves_of(health)
+    data = {
+        "steps": health.steps,
+        "end": end,
+        "curves": list(map(asdict, curves)),
+        "rates": health.learning_rates,
+        "layers": list(map(_layer, layers)),
+        "marks": [[finding.step, finding.severity] for _, finding in marks],
+    }
+    return {
+        "headline": headline(health, layers),
+        "is_usual": bool(layers) and not outliers and not is_mostly_skipped(health),
+        "outliers": [(layers.index(each.layers[0]), each) for each in outliers],
+        "curves": [(curve, course_words(next(iter(curve.lines.values()), []))) for curve in curves],
+        "layers": layers,
+        "marks": marks,
+        "samples": len(health.steps),
+        "end": end,
+        "remarks": remarks_on(health),
+        # JSON has no NaN.
+        "data": json.loads(json.dumps(data), parse_constant=str),
+    }
+
+
+def _layer(layer: Layer) -> dict[str, object]:
+    whole = {name: list(map(rounded, getattr(layer.whole, name))) for name in _DRAWN if layer.parameters[1:]}
+    parameters = [_parameter(each, layer.name) for each in layer.parameters]
+    facts = {"name": harmless(layer.name), "state": layer.state, "states": layer.whole.states, "oddity": layer.oddity}
+    return {**facts, **whole, "parameters": parameters}
+
+
+def _parameter(parameter: ParameterHealth, layer: str) -> dict[str, object]:
+    name = harmless(parameter.name.removeprefix(layer)[1:] or parameter.name.rpartition(".")[2])
+    series = {name: getattr(parameter, name) for name in _DRAWN}
+    return {"name": name, "description": parameter.description, "group": parameter.group, **series}

@@ -101,7 +101,8 @@ def run_file(path, *, watched=True, alternating=False, **settings):
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = _context.Pipe()
         child = _context.Process(
-            target=_child, args=(str(path), watched and Settings(**{"health": True, **settings}), folder, theirs, alternating)
+            target=_child,
+            args=(str(path), watched and Settings(**{"health": True, **settings}), folder, theirs, alternating),
         )
         child.start()
         theirs.close()

@@ -115,20 +115,19 @@ def is_mostly_skipped(health: Health) -> bool:
 def headline(health: Health, layers: Sequence[Layer]) -> str:
     if is_mostly_skipped(health):
         return f"the scaler skipped {sum(health.skipped):,} steps, which is most of them"
-    odd = [layer for layer in layers if layer.oddity]
-    moving = [layer for layer in layers if layer.state == "trained" and not layer.oddity]
-    frozen = [layer for layer in layers if layer.state == "frozen" and not layer.oddity]
     if not layers:
         return "no update was seen"
-    total = f"of {counted(len(layers), 'layer')}"
+    odd = sum(bool(layer.oddity) for layer in layers)
+    moving = [layer for layer in layers if layer.state == "trained" and not layer.oddity]
+    frozen = len(layers) - odd - len(moving)
+    total, train = f"of {counted(len(layers), 'layer')}", "trains" if len(moving) == 1 else "train"
     if odd:
-        parts = [f"{len(odd):,} {total} stand{'s' * (len(odd) == 1)} out"]
-        parts += [f"{len(moving):,} train{'s' * (len(moving) == 1)}"] * bool(moving)
-    elif frozen:
+        parts = [f"{odd:,} {total} stand{'s' * (odd == 1)} out", f"{len(moving):,} {train}" * bool(moving)]
+        return ", ".join(filter(None, [*parts, f"{frozen:,} {'is' if frozen == 1 else 'are'} frozen" * bool(frozen)]))
+    if not moving:
+        return "all layers are frozen"
+    if frozen:
         sizes = [sum(each.size for layer in group for each in layer.parameters) for group in (moving, layers)]
         share = share_words(sizes[0] / (sizes[1] or 1))
-        parts = [f"{len(moving):,} {total} train{'s' * (len(moving) == 1)} ({share} of the weights)"]
-    else:
-        parts = [f"all {len(layers):,} layers train" if layers[1:] else "the only layer trains"]
-    parts += [f"{len(frozen):,} {'are' if frozen[1:] else 'is'} frozen"] * bool(frozen)
-    return ", ".join(parts) + "; none stands out" * (not odd)
+        return f"{len(moving):,} {total} {train} ({share} of the weights); the rest are frozen"
+    return f"all {len(layers):,} layers train; none stands out" if layers[1:] else "the only layer trains"

@@ -72,7 +72,7 @@ def _table(health: Health, layers: Sequence[Layer], room: int, columns: int) -> 
     for depth, branch in rows:
         # An open branch leaves the mark to its children.
         is_odd = not branch.children and any(layer.oddity for layer in branch.layers)
-        indent = min(2 * depth, room_for_names // 2)
+        indent = min(2 * depth, max(room_for_names - width(branch.label), room_for_names // 3))
         label = " " * indent + _fitted(branch.label, room_for_names - indent, keeps_end=", " not in branch.label)
         size = sum(each.size for layer in branch.layers for each in layer.parameters)
         start: Line = [("! " if is_odd else "  ", "warning"), (label, ""), (f"{_size_words(size):>9}" * is_wide, "")]
@@ -106,7 +106,8 @@ def trend(series: Series, steps: Sequence[int], length: int, *, is_logarithmic: 
     finite = [level for level in levels if level is not None and math.isfinite(level)]
     low, high = min(finite, default=0), max(finite, default=0)
     span = max(high - low, 1 if is_logarithmic else 0.25 * max(abs(low), abs(high))) or 1
-    bottom, bars = (low + high - span) / 2, ""
+    # A flat line lies in the middle of a bar, not between two.
+    bottom, bars = min(low, max(high - span, (low + high) / 2 - span * 7 / 16)), ""
     for at, level in enumerate(levels):
         if level is None:
             bars += bars[-1:] if bars and any(parts[at:]) else " "

@@ -27,17 +27,20 @@ class Branch:
 
 
 def rows_of(layers: Sequence[Layer], most: int) -> list[tuple[int, Branch]]:
-    """Each row with its depth. Outer modules open first, and spare rows split runs of numbered layers."""
+    """Each row with its depth. The way to an outlier opens first, and spare rows split runs of numbered layers."""
     root = Branch("", [(layer, layer.path) for layer in layers])
     root.children = _at_most(_children(root), most)
     room = most - len(root.children)
-    branches = list(root.children)
-    for branch in branches:
+    branches, pending = list(root.children), list(root.children)
+    while pending:
+        branch = next((each for each in pending if any(layer.oddity for layer in each.layers)), pending[0])
+        pending.remove(branch)
         children = [] if branch.is_frozen else _children(branch)
         children = _at_most(children, room) if len(branches) == 1 else children
         if len(children) <= room:
             branch.children, room = children, room - len(children)
             branches += children
+            pending += children
     runs = [branch for branch in branches if branch.repeats and not branch.children and not branch.is_frozen]
     splits = {}
     for at, branch in enumerate(sorted(runs, key=lambda branch: len(branch.members))):
@@ -58,7 +61,8 @@ def _children(branch: Branch) -> list[Branch]:
         return []
     named: dict[str, list[_Member]] = {}
     for layer, rest in branch.members:
-        named.setdefault(rest[0] if rest else "(own)", []).append((layer, rest[1:]))
+        name = rest[0] if rest else ", ".join(each.name.rpartition(".")[2] for each in layer.parameters)
+        named.setdefault(name, []).append((layer, rest[1:]))
     alike: dict[object, list[str]] = {}
     for name, members in named.items():
         build = frozenset((rest, layer.state, layer.oddity) for layer, rest in members)

@@ -35,12 +35,12 @@ def remove_statement(request: Request) -> list[Splice]:
             each for each in names.mentions(tree, tree.scope(statement), name) if not tree.contains(statement, each)
         ]
         require(not others or any(names.is_target(tree, each) for each in others), "a name would be undefined")
-    while len(layout.siblings(tree, statement)) == 1 and _is_idle(tree, outer := tree.file.parents[statement]):
+    while len(layout.siblings(tree, statement)) == 1 and is_idle(tree, outer := tree.file.parents[statement]):
         statement = expect(outer, ast.stmt)
     return [layout.remove(tree, statement)]
 
 
-def _is_idle(tree: Tree, node: ast.AST) -> bool:
+def is_idle(tree: Tree, node: ast.AST) -> bool:
     """Whether this is a `for` or an `if` that does nothing once its body is gone."""
     if not isinstance(node, ast.For | ast.If) or node.orelse or layout.is_elif(tree, node):
         return False

@@ -2,7 +2,7 @@
 
 import libcst as cst
 
-from gradsan.repair.edits import breaks, names
+from gradsan.repair.edits import breaks, names, rebinding
 from gradsan.repair.edits import expressions as ex
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, Tree, expect, require
@@ -87,7 +87,10 @@ def remove_cut(request: Request) -> list[Splice]:
     while following is not None:
         require(ex.called(following) not in ("numpy", "requires_grad_"), "what follows needs the cut")
         following = ex.next_in_chain(tree, following)
-    return _uncut(tree, node)
+    # The cuts of `a, b = a.detach(), b.detach()` are one finding.
+    cuts = [each for each in tree.within(statement, cst.BaseExpression) if _is_detaching(tree, each)]
+    kept = {cut: _cut_off(tree, cut) for cut in (node, *cuts)}
+    return rebinding.drop_if_idle(tree, node, kept) or _uncut(tree, node)
 
 
 def make_leaf(request: Request) -> list[Splice]:
@@ -132,23 +135,35 @@ def _argument(tree: Tree, call: cst.Call, name: str) -> cst.Arg | None:
     return ex.keyword(call, name)
 
 
-def _uncut(tree: Tree, node: cst.BaseExpression) -> list[Splice]:
-    """Replace a cut by the tensor that goes into it."""
+def _is_detaching(tree: Tree, node: cst.BaseExpression) -> bool:
+    is_method = isinstance(node, cst.Call) and ex.called(node) == "detach" and ex.receiver(tree, node) is not None
+    return is_method or ex.is_data(node)
+
+
+def _cut_off(tree: Tree, node: cst.BaseExpression) -> cst.BaseExpression:
+    """The tensor that goes into a cut."""
     if isinstance(node, cst.Attribute) and ex.is_data(node):
-        return [ex.drop_tail(tree, node.value, node)]
+        return node.value
     call = expect(node, cst.Call)
     if (owner := ex.receiver(tree, call)) is not None:
         require(ex.called(call) in _CUTTING_METHODS, "not a cut")
-        return [ex.drop_tail(tree, owner, call)]
+        return owner
     require(ex.called(call) in _WRAPPERS and ex.positional(call), "not a cut")
     value = call.args[0].value
     require(not ex.is_constant(value) and not isinstance(value, cst.BaseList | cst.Tuple), "not a tensor")
     require(not ex.keyword(call, "dtype") and not ex.keyword(call, "device"), "it also converts")
     # `Variable(t.data)` cuts twice.
     if ex.is_data(value):
-        value = expect(value, cst.Attribute).value
-    elif ex.called(value) in _CUTTING_METHODS:
-        value = ex.receiver(tree, value) or value
+        return expect(value, cst.Attribute).value
+    return (ex.receiver(tree, value) or value) if ex.called(value) in _CUTTING_METHODS else value
+
+
+def _uncut(tree: Tree, node: cst.BaseExpression) -> list[Splice]:
+    """Replace a cut by the tensor that goes into it."""
+    value = _cut_off(tree, node)
+    if isinstance(node, cst.Attribute) or ex.receiver(tree, node) is not None:
+        return [ex.drop_tail(tree, value, node)]
+    call = expect(node, cst.Call)
     start, end = tree.bare(call)
     opening = breaks.between(tree, call, start, tree.start(value))
     closing = breaks.between(tree, call, tree.end(value), end - 1)

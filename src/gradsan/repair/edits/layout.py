@@ -10,10 +10,14 @@ from gradsan.repair.tree import AnyNode, Declined, Region, Span, Splice, Tree, r
 def whole(tree: Tree, node: AnyNode) -> ast.stmt:
     """The statement around the node, provided that it has its lines to itself."""
     statement = tree.enclosing(node, ast.stmt)
-    rest = tree.text[tree.end(statement) : extent(tree, statement).end].lstrip("; \t")
-    require(begins_line(tree, statement) and rest[0] in "#\n", "several statements on the line")
+    require(has_own_lines(tree, statement), "several statements on the line")
     require(not is_elif(tree, statement), "not a statement of a block")
     return statement
+
+
+def has_own_lines(tree: Tree, statement: ast.stmt) -> bool:
+    rest = tree.text[tree.end(statement) : extent(tree, statement).end].lstrip("; \t")
+    return begins_line(tree, statement) and rest[0] in "#\n"
 
 
 def begins_line(tree: Tree, statement: ast.stmt) -> bool:

@@ -5,7 +5,7 @@ import ast
 import libcst as cst
 
 from gradsan.repair.edits import expressions as ex
-from gradsan.repair.edits import layout, names
+from gradsan.repair.edits import layout, names, rebinding
 from gradsan.repair.edits.order import as_siblings
 from gradsan.repair.edits.request import Request
 from gradsan.repair.tree import Splice, expect, require
@@ -59,10 +59,8 @@ def unwrap(request: Request) -> list[Splice]:
     """Leave only the second place of the call at the first, which is its argument or its owner."""
     tree, call, kept = request.tree, request.call, expect(request.second, cst.BaseExpression)
     require(tree.contains(call, kept), "not a part of the call")
-    statement = tree.statement(call)
-    targets = statement.targets if isinstance(statement, cst.Assign) and statement.value is call else ()
-    if [tree.code(each.target) for each in targets] == [tree.code(kept)]:
-        return [layout.remove(tree, layout.whole(tree, statement))]
+    if splices := rebinding.drop_if_idle(tree, call, {call: kept}):
+        return splices
     if ex.receiver(tree, call) is kept:
         return [ex.drop_tail(tree, kept, call)]
     require("#" not in tree.code(call), "a comment would be lost")

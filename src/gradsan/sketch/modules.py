@@ -7,9 +7,11 @@ from itertools import takewhile
 from gradsan.history.values import Stack, StackEntry
 
 Path = tuple[str, ...]
+# Of each frame, the id of its code and the offset.
+Frames = tuple[tuple[int, int], ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class Use:
     """An operation, with the paths of the parameters that it takes."""
 
@@ -19,19 +21,48 @@ class Use:
 
 def modules_of(uses: list[Use]) -> list[Path]:
     """`uses` are in time order. One without parameters goes by the nearest on both sides that have some."""
-    modules = []
+    modules, uses = [], _without_guests(uses)
     before, after = _latest(uses), _latest(uses[::-1])[::-1]
     for use, earlier, later in zip(uses, before, after, strict=True):
         sides = [side for side in (earlier, later) if side]
         between = _shared([path[:-1] for side in sides for path in side.parameters]) if earlier and later else ()
         if earlier and later and earlier is not later:
             between = _in_block(between, earlier.parameters[0])
-        # Inside a library's module, all operations have the stack of the user's call.
-        if use.parameters or not use.stack or (between and any(side.stack == use.stack for side in sides)):
-            modules.append(between)
-        else:
-            modules.append(_by_frame(use.stack, earlier, later, between))
+        modules.append(between if use.parameters or not use.stack else _by_frame(use.stack, earlier, later, between))
     return modules
+
+
+def _without_guests(uses: list[Use]) -> list[Use]:
+    """A hook may use another module's parameters in the middle of a library's module. They do not end that call."""
+    anchors = [use for use in uses if use.parameters]
+    first = {use.parameters[0]: at for at, use in reversed(list(enumerate(anchors)))}
+    latest: dict[Frames, int] = {}
+    guests: set[Use] = set()
+    for at, use in enumerate(anchors):
+        call = _frames(use.stack)
+        start, latest[call] = latest.get(call, at), at
+        ends = [anchors[start].parameters[0], use.parameters[0]]
+        # Going back to an earlier parameter starts the module's next call.
+        if call and first[ends[0]] < first[ends[1]] and (host := _shared([path[:-1] for path in ends])):
+            inside = range(start + 1, at)
+            if all(_depth_below(_frames(anchors[each].stack), call) for each in inside):
+                guests.update(anchors[each] for each in inside if anchors[each].parameters[0][: len(host)] != host)
+    return [Use(use.stack, []) if use in guests else use for use in uses]
+
+
+def _frames(stack: Stack) -> Frames:
+    """An inferred entry is a copy, so entries cannot be compared."""
+    return tuple((id(entry.code), entry.offset) for entry in stack)
+
+
+def _agree(ours: Frames, theirs: Frames) -> bool:
+    """Whether these are the same callers. Of a deep stack, only the inner frames are recorded."""
+    return all(mine == other for mine, other in zip(ours, theirs, strict=False))
+
+
+def _depth_below(frames: Frames, call: Frames) -> int | None:
+    """How many of the frames are inside the call, or None if it is not among them."""
+    return next((at for at in range(len(frames)) if _agree(frames[at:], call)), None)
 
 
 def _latest(uses: list[Use]) -> list[Use | None]:
@@ -56,15 +87,25 @@ def _is_method(entry: StackEntry) -> bool:
 
 
 def _by_frame(stack: Stack, earlier: Use | None, later: Use | None, between: Path) -> Path:
-    """The module whose method is running, if a neighbour ran inside the same call of it."""
+    """Goes outwards to the first method, or call of a library's module, inside which a neighbour ran too."""
+    frames = _frames(stack)
+    sides = [(side, sign) for side, sign in ((earlier, 1), (later, -1)) if side]
     for at, entry in enumerate(stack):
-        for side, sign in ((earlier, 1), (later, -1)):
-            for theirs, outer, module in _owners(side) if side else ():
+        if between and any(_shares_library_call(frames, at, _frames(side.stack)) for side, _ in sides):
+            return between
+        for side, sign in sides:
+            for theirs, outer, module in _owners(side):
                 # An earlier operation further down the method belongs to an earlier call.
-                is_same_call = theirs.code is entry.code and outer == stack[at + 1 :]
+                is_same_call = theirs.code is entry.code and _agree(_frames(outer), frames[at + 1 :])
                 if is_same_call and sign * (entry.offset - theirs.offset) >= 0:
                     return module
     return between if any(map(_is_method, stack)) else ()
+
+
+def _shares_library_call(ours: Frames, at: int, theirs: Frames) -> bool:
+    """A library's frames are not recorded. They show where one call leads to different functions, or to none."""
+    depth = _depth_below(theirs, ours[at:])
+    return depth is not None and (at == 0 or depth == 0 or ours[at - 1][0] != theirs[depth - 1][0])
 
 
 def _owners(use: Use) -> Iterator[tuple[StackEntry, Stack, Path]]:

@@ -82,3 +82,33 @@ def test_neighbourhood_is_bounded():
     assert (len(graph.nodes), graph.omitted) == (120, 883)
     assert [at for at, node in enumerate(graph.nodes) if node.fault] == [60]
     assert [at for at, node in enumerate(graph.nodes) if node.omitted] == [0, 119]
+
+
+def chain_with_a_write(length):
+    model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(length)])
+    x = torch.ones(1, 2)
+    for at, layer in enumerate(model):
+        x = layer(x).tanh()
+        if at == length // 2:
+            x += 1
+    x.sum().backward()
+
+
+def test_every_parameter_is_drawn_or_listed():
+    [finding] = findings_of(lambda: chain_with_a_write(100))
+    graph = finding.graph
+    names = [each.name for each in (*graph.omitted_leaves, *(node for node in graph.nodes if node.kind == "leaf"))]
+    wanted = [f"{layer}.{name}" for layer in range(100) for name in ("weight", "bias")]
+    assert sorted(name.partition(".")[2] for name in names) == sorted(wanted)
+    assert graph.lacks_leaves is False
+    for leaf in graph.omitted_leaves:
+        assert graph.nodes[leaf.near].omitted
+    later = {leaf.name.partition(".")[2]: leaf.later for leaf in graph.omitted_leaves}
+    assert (later["0.weight"], later["99.weight"]) == (False, True)
+
+
+def test_the_list_of_parameters_is_bounded(monkeypatch):
+    monkeypatch.setattr("gradsan.sketch.draft.MOST_OMITTED_LEAVES", 10)
+    [finding] = findings_of(lambda: chain_with_a_write(100))
+    assert (len(finding.graph.omitted_leaves), finding.graph.lacks_leaves) == (10, True)
+    assert all(30 < int(leaf.name.split(".")[1]) < 70 for leaf in finding.graph.omitted_leaves)

@@ -53,6 +53,17 @@ class Edge:
     broken: bool = False
 
 
+@dataclass(frozen=True)
+class OmittedLeaf:
+    """A parameter or other leaf among the nodes that were left out."""
+
+    name: str
+    description: str = ""
+    # The nearest of the graph's `nodes`, if any is connected to it, and whether the leaf is used after that one.
+    near: int | None = None
+    later: bool = False
+
+
 @dataclass
 class GraphData:
     # In the order of the forward pass.
@@ -62,6 +73,10 @@ class GraphData:
     # How many nodes were left out.
     omitted: int = 0
     notes: list[str] = field(default_factory=list)
+    # Nearest first.
+    omitted_leaves: list[OmittedLeaf] = field(default_factory=list)
+    # Whether leaves may be missing from both lists. None in a report that is older than `omitted_leaves`.
+    lacks_leaves: bool | None = None
 
     def line_of(self, node: GraphNode) -> SourceLine | None:
         return self.lines[node.line] if node.line is not None and 0 <= node.line < len(self.lines) else None

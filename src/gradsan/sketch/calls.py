@@ -29,7 +29,8 @@ def sketch_calls(
     """`saved` belongs to the faulty calls. `links` are flows through Python, which no call records."""
     drafts: dict[Value, Draft] = {}
     by_leaf: dict[object, Draft] = {}
-    for value in sorted(behind([*roots, *faults]), key=lambda value: value.clock):
+    values = behind([*roots, *faults])
+    for value in sorted(values, key=lambda value: value.clock):
         name = "tensor" if value.op is UNSEEN else value.op.name.strip("_") if "__" in value.op.name else value.op.name
         draft = Draft(GraphNode(name, "operation" if value.tracked else "constant"), value.stack, value.leaf)
         if value.leaf is not None and value.leaf.is_parameter:
@@ -45,5 +46,6 @@ def sketch_calls(
         draft.node.fault, draft.node.saved = fault, saved
         draft.broken = [source for source in draft.inputs if source.node.kind != "constant"]
     graph = finish(list(dict.fromkeys(drafts.values())), names, most=most)
+    graph.lacks_leaves = graph.lacks_leaves or len(values) >= _MOST_CALLS
     graph.notes.append("each node is a recorded call; only overwritten saved tensors are listed")
     return graph

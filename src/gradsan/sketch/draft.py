@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from gradsan.findings.graph import Edge, GraphData, GraphNode, SourceLine
+from gradsan.findings.graph import Edge, GraphData, GraphNode, OmittedLeaf, SourceLine
 from gradsan.history.values import Leaf, Stack, StackEntry
 from gradsan.sketch.modules import Use, modules_of
 from gradsan.source.syntax import innermost, syntax_of
@@ -11,6 +11,7 @@ from gradsan.source.syntax import innermost, syntax_of
 LeafNames = Callable[[Iterable[Leaf]], dict[Leaf, str]]
 
 NEIGHBOURHOOD = 120
+MOST_OMITTED_LEAVES = 2_000
 _LONGEST_LINE = 400
 # These pass a parameter on to the operation that really uses it.
 _RELAYS = ("TBackward", "Transpose", "Permute", "View", "Expand", "ToCopy")
@@ -48,16 +49,38 @@ def finish(drafts: list[Draft], name_leaves: LeafNames, *, most: int | None = No
     by_entry: dict[StackEntry, int] = {}
     for draft in index:
         if draft.leaf is not None:
-            leaf = draft.leaf
-            name = names.get(leaf) or (None if leaf.is_parameter else innermost(leaf.made_at).assigned_name())
-            draft.node.name = name or ("parameter" if leaf.is_parameter else "leaf")
-            draft.node.kind, draft.node.description = "leaf", leaf.description
+            draft.node.name = _name_of(draft.leaf, names)
+            draft.node.kind, draft.node.description = "leaf", draft.leaf.description
         for entry in draft.stack[:1]:
             if entry not in by_entry:
                 by_entry[entry] = lines.setdefault(_line_of(entry), len(lines))
             draft.node.line = by_entry[entry]
     graph.lines = list(lines)
+    omitted = _omitted_leaves(drafts, index) if graph.omitted else []
+    graph.lacks_leaves = len(omitted) > MOST_OMITTED_LEAVES
+    for leaf, near, later in omitted[:MOST_OMITTED_LEAVES]:
+        graph.omitted_leaves.append(OmittedLeaf(_name_of(leaf, names), leaf.description, near, later))
     return graph
+
+
+def _name_of(leaf: Leaf, names: dict[Leaf, str]) -> str:
+    name = names.get(leaf) or (None if leaf.is_parameter else innermost(leaf.made_at).assigned_name())
+    return name or ("parameter" if leaf.is_parameter else "leaf")
+
+
+def _omitted_leaves(drafts: list[Draft], index: dict[Draft, int]) -> list[tuple[Leaf, int | None, bool]]:
+    """Nearest first, each with the nearest node that is kept, and whether the leaf comes after it."""
+    users, order = _users(drafts), {draft: at for at, draft in enumerate(drafts)}
+    # A shared parameter would be near to everything.
+    pending = [draft for draft in index if draft.inputs]
+    nearest = {draft: draft for draft in index}
+    for draft in pending:
+        for other in (*draft.inputs, *users.get(draft, ())) if draft.inputs else ():
+            if other not in nearest:
+                nearest[other] = nearest[draft]
+                pending.append(other)
+    joined = [(d.leaf, index[near], order[d] > order[near]) for d, near in nearest.items() if d.leaf and d is not near]
+    return [*joined, *((draft.leaf, None, False) for draft in drafts if draft.leaf and draft not in nearest)]
 
 
 def _line_of(entry: StackEntry) -> SourceLine:
@@ -92,11 +115,16 @@ def _assign_modules(drafts: list[Draft], names: dict[Leaf, str]) -> None:
             each.node.module = ".".join(module)
 
 
-def _nearest(drafts: list[Draft], most: int) -> set[Draft]:
+def _users(drafts: list[Draft]) -> dict[Draft, list[Draft]]:
     users: dict[Draft, list[Draft]] = {}
     for draft in drafts:
         for source in draft.inputs:
             users.setdefault(source, []).append(draft)
+    return users
+
+
+def _nearest(drafts: list[Draft], most: int) -> set[Draft]:
+    users = _users(drafts)
     # Backward meets the newest fault first.
     pending = [draft for draft in drafts if draft.node.fault][-1:] or drafts[-1:]
     found = set(pending)

@@ -26,4 +26,7 @@ def sketch_nodes(
         draft.inputs = [drafts[child] for child in node.children]
         if node in faults:
             draft.blame(faults[node])
-    return finish(list(drafts.values()), names, most=most)
+    graph = finish(list(drafts.values()), names, most=most)
+    # An operation without inputs is where the walk of a deep graph stopped.
+    graph.lacks_leaves = graph.lacks_leaves or any(not node.children and node.leaf is None for node in nodes)
+    return graph

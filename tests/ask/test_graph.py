@@ -4,7 +4,9 @@ import gc
 import re
 import subprocess
 import sys
+import threading
 import weakref
+from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
@@ -115,8 +117,8 @@ def test_bad_arguments(tmp_path):
         gradsan.graph(torch.ones(1)).save(tmp_path / "graph.png")
 
 
-@pytest.mark.parametrize("length", [0, 1, 3_000])
-def test_svg_and_dot(tmp_path, length):
+@pytest.mark.parametrize(("length", "count"), [(0, 1), (1, 3), (20, 41), (3_000, 12)])
+def test_svg_and_dot(tmp_path, length, count):
     x = y = torch.ones(2, requires_grad=True)
     with gradsan.watch():
         for _ in range(length):
@@ -126,12 +128,29 @@ def test_svg_and_dot(tmp_path, length):
     graph.save(tmp_path / "g.dot")
     drawn = ElementTree.parse(tmp_path / "g.svg").findall("{*}g")
     places = {box.get("transform") for box in drawn}
-    assert len(places) == len(drawn) == len(list(boxes(fold(graph._data, 150)))) <= 150
+    assert len(places) == len(drawn) == count
     dot = (tmp_path / "g.dot").read_text("utf-8")
     assert len(re.findall(r"n\d+ \[label", dot)) == 2 * length + 1
     assert len(re.findall(r"n\d+ -> n\d+", dot)) == 3 * length
     assert (r"# \"<&amp;\\>\"" in dot) == bool(length)
     assert [at for box in boxes(fold(graph._data, 40)) for at in span(box)] == list(range(2 * length + 1))
+
+
+def test_svg_is_a_still_picture_and_leaves_no_thread(tmp_path):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    graph = gradsan.graph(encoder(torch.ones(1, 2, 8)).sum())
+    before = threading.enumerate(), threading.stack_size()
+    graph.save(tmp_path / "g.svg")
+    assert (threading.enumerate(), threading.stack_size()) == before
+    picture = ElementTree.parse(tmp_path / "g.svg").getroot()
+    assert picture.find(".//{*}script") is None
+    areas = []
+    for box in picture.findall("{*}g"):
+        x, y = map(int, re.findall(r"-?\d+", box.get("transform")))
+        areas.append((x, y, x + int(box[0].get("width")), y + int(box[0].get("height"))))
+    assert len(areas) == len(list(boxes(fold(graph._data, 150))))
+    assert all(0 <= a[0] < a[2] <= int(picture.get("width")) and a[3] <= int(picture.get("height")) for a in areas)
+    assert not any(a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3] for a, b in combinations(areas, 2))
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from viewing import search, titles
 
 import gradsan
 from gradsan.findings.graph import Edge, GraphData, GraphNode, Saved, SourceLine
@@ -13,11 +14,6 @@ from gradsan.render.html import page
 pytestmark = pytest.mark.slow
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
-
-
-def titles(tab, selector=".box"):
-    tab.locator(".box").first.wait_for()
-    return tab.locator(f"{selector} > text:first-of-type").all_text_contents()
 
 
 class Residual(nn.Module):
@@ -93,8 +89,7 @@ def test_ten_thousand_nodes(visit):
     assert repr(graph).startswith("<gradsan graph: 10,202 nodes")
     tab = visit(graph)
     assert len(titles(tab)) <= 40
-    tab.fill("input", "cosback")
-    tab.press("input", "Enter")
+    search(tab, "cosback")
     assert titles(tab, ".box.selected") == ["CosBackward0"]
-    assert tab.inner_text("output") == "1 of 1"
+    assert tab.inner_text(".viewer output") == "1 of 1"
     assert len(titles(tab)) <= 100

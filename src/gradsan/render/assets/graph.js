@@ -1,264 +1,225 @@
-// Draws the page's graphs. Only what is unfolded is laid out. Text enters the page through text nodes alone.
+// Connects each graph of the page to its controls. Only what is unfolded is laid out.
 "use strict";
 
-const MOST_BOXES = 300;
-const CHARACTER = 7.3, ROW = 15, PADDING = 9, LONGEST = 56;
+class GraphViewer {
+  static KEYS = { "+": "in", "=": "in", "-": "out", 0: "fit", f: "fault" };
 
-function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
-const tag = (name, attributes, ...children) => fill(document.createElement(name), attributes, children);
-const shape = (name, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", name), attributes, children);
-
-function onActivate(element, action) {
-  element.setAttribute("tabindex", 0);
-  element.addEventListener("click", action);
-  element.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" && event.key !== " ") return;
-    event.preventDefault();
-    action();
-  });
-  return element;
-}
-
-// A member of a group is a node's number, or another group.
-const isGroup = (member) => typeof member !== "number";
-const keyOf = (member) => (isGroup(member) ? `g${member.start}-${member.stop}` : `n${member}`);
-const holds = (group, node) => group.start <= node && node < group.stop;
-const groupsIn = (group) => group.members.filter(isGroup).flatMap((inner) => [inner, ...groupsIn(inner)]);
-const boxesIn = (group) => group.members.flatMap((member) => (member.open ? boxesIn(member) : [member]));
-
-function curve(points) {
-  const middle = (a, b) => `${(a.x + b.x) / 2} ${(a.y + b.y) / 2}`;
-  const bends = points.slice(1, -1).map((point, at) => `Q${point.x} ${point.y} ${middle(point, points[at + 2])}`);
-  return `M${points[0].x} ${points[0].y}L${middle(points[0], points[1])}${bends.join("")}L${points.at(-1).x} ${points.at(-1).y}`;
-}
-
-class Viewer {
   constructor(element, data) {
-    Object.assign(this, data);
-    this.element = element;
+    const steps = [...(element.closest("article")?.querySelectorAll(".timeline li") ?? [])];
+    const badges = data.events.map((node, at) => ({ node, number: at + 1, className: steps[at]?.className }));
+    Object.assign(this, { element, unstored: data.unstored, selected: null, items: new Map() });
     this.canvas = element.querySelector(".canvas");
-    this.groups = groupsIn(this.root);
-    this.steps = [...(element.closest("article")?.querySelectorAll(".timeline li") ?? [])];
-    this.scale = 1;
-    this.connect();
+    this.stage = shape("g", {});
+    this.canvas.replaceChildren(shape("svg", { role: "none" }, this.stage));
+    this.model = new GraphModel(data);
+    this.drawing = new GraphDrawing(this.model, element.dataset.graph, badges);
+    this.camera = new GraphCamera(this.canvas, this.stage, () => this.pointAtFault());
+    this.cursor = new GraphCursor(this.canvas, this.drawing);
+    new GraphGestures(this.canvas, this.camera);
+    this.connectControls();
+    this.connectSearch();
+    steps.forEach((step, at) => this.connectStep(step, data.events[at] ?? null));
     this.draw();
-    this.zoom(Math.max(this.fittingScale(), 0.85));
-    const fault = this.nodes.findLastIndex((node) => node.fault);
-    if (fault >= 0) this.reveal(fault);
+    this.camera.fit();
+    if (this.model.fault !== null) this.reveal(this.model.fault);
     else {
-      this.centre(boxesIn(this.root)[0]);
-      this.show(tag("p", { class: "place" }, "Select a node for its line and saved tensors, or a module to unfold it."));
+      this.camera.goTo(this.cursor.item);
+      this.say("Select a node for its line and saved tensors, or a module to unfold it.");
     }
+    this.followSize();
   }
 
-  connect() {
+  connectControls() {
+    const { model, camera, canvas, cursor } = this;
     const actions = {
-      fold: () => this.refold(this.groups, false),
-      unfold: () => this.unfoldLevel(),
-      in: () => this.zoom(this.scale * 1.25),
-      out: () => this.zoom(this.scale / 1.25),
-      fit: () => this.zoom(this.fittingScale()),
+      fault: () => model.fault === null || this.reveal(model.fault),
+      fold: () => this.refold(() => model.foldAll()),
+      unfold: () => this.refold((node) => model.unfoldLevel(node)),
+      in: () => this.zoom(1.25),
+      out: () => this.zoom(1 / 1.25),
+      fit: () => camera.fit(),
     };
-    for (const button of this.element.querySelectorAll("button")) button.onclick = actions[button.dataset.do];
-    this.element.querySelector("input").onkeydown = (event) => event.key === "Enter" && this.find(event.target.value);
-    this.canvas.onpointermove = (event) => {
-      if (event.buttons === 1 && event.pointerType === "mouse" && event.target !== this.canvas)
-        this.canvas.scrollBy(-event.movementX, -event.movementY);
-    };
-    this.events.forEach((node, at) => node === null || onActivate(this.steps[at], () => this.reveal(node)));
+    for (const button of this.element.querySelectorAll("button")) button.addEventListener("click", actions[button.dataset.do]);
+    canvas.addEventListener("click", ({ target }) => {
+      const item = this.items.get(target.closest("[data-key]")?.dataset.key);
+      if (item) this.activate(item);
+    });
+    canvas.addEventListener("focus", () => canvas.matches(":focus-visible") && camera.include(cursor.item));
+    canvas.addEventListener("keydown", (event) => {
+      if (event.ctrlKey || event.metaKey || event.altKey) return;
+      const target = cursor.target(event.key), action = actions[GraphViewer.KEYS[event.key]];
+      if (target) {
+        cursor.moveTo(target);
+        camera.include(target);
+      } else if (action) action();
+      else if (event.key === "Enter" || event.key === " ") this.activate(cursor.item);
+      else return;
+      event.preventDefault();
+    });
   }
 
-  layOut(boxes) {
-    const layout = new dagre.graphlib.Graph({ compound: true });
-    layout.setGraph({ nodesep: 18, edgesep: 12, ranksep: this.groups.some((g) => g.open) ? 26 : 32, marginx: 16, marginy: 20 });
-    const add = (group) => {
-      for (const member of group.members) {
-        layout.setNode(keyOf(member), member.open ? { member } : this.measure(member));
-        if (group !== this.root) layout.setParent(keyOf(member), keyOf(group));
-        if (member.open) add(member);
-      }
+  connectSearch() {
+    const input = this.element.querySelector("input"), output = this.element.querySelector("output");
+    const count = () => {
+      const matches = this.model.matches(input.value), isMissed = !matches.length && input.value.trim() !== "";
+      const found = matches.length ? `${matches.length} found` : "";
+      output.value = isMissed ? (this.unstored ? "none stored" : "no match") : found;
+      if (isMissed && this.unstored) this.say(this.unstored);
+      else this.describe();
+      return matches;
     };
-    add(this.root);
-    const owners = new Array(this.nodes.length);
-    for (const box of boxes) owners.fill(keyOf(box), box.start ?? box, box.stop ?? box + 1);
-    for (const [source, target, broken] of this.edges) {
-      const [from, to] = [owners[source], owners[target]];
-      if (from !== to) layout.setEdge(from, to, { broken: broken || layout.edge(from, to)?.broken });
-    }
-    dagre.layout(layout);
-    return layout;
+    input.addEventListener("input", count);
+    input.addEventListener("keydown", (event) => {
+      const matches = event.key === "Enter" && !event.isComposing ? count() : [];
+      if (!matches.length) return;
+      const at = matches.indexOf(this.selected), from = at < 0 && event.shiftKey ? 0 : at;
+      const next = (from + (event.shiftKey ? -1 : 1) + matches.length) % matches.length;
+      output.value = `${next + 1} of ${matches.length}`;
+      this.reveal(matches[next]);
+    });
   }
 
-  measure(member) {
-    const caption = (isGroup(member) ? member : this.nodes[member]).caption;
-    const rows = caption.map((row) => (row.length > LONGEST ? `${row.slice(0, LONGEST - 1)}…` : row));
-    if (isGroup(member)) rows[0] = `+ ${rows[0]}`;
-    const width = Math.max(1, ...rows.map((row) => row.length)) * CHARACTER + 2 * PADDING;
-    return { member, rows, width, height: rows.length * ROW + PADDING };
+  connectStep(step, node) {
+    if (node === null) return;
+    step.tabIndex = 0;
+    step.addEventListener("click", () => this.reveal(node));
+    step.addEventListener("keydown", (event) => {
+      if (event.target !== step || (event.key !== "Enter" && event.key !== " ")) return;
+      event.preventDefault();
+      this.reveal(node);
+    });
+  }
+
+  // What is in the middle stays there when the window or the phone turns.
+  followSize() {
+    let before = this.camera.middle;
+    new ResizeObserver(() => {
+      const now = this.camera.middle;
+      this.camera.panBy(now.x - before.x, now.y - before.y);
+      before = now;
+    }).observe(this.canvas);
   }
 
   draw() {
-    const layout = (this.layout = this.layOut(boxesIn(this.root)));
-    const placed = layout.nodes().map((key) => layout.node(key));
-    const id = `arrow-${this.element.dataset.graph}`;
-    const arrow = { id, refX: 7, refY: 3.5, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" };
-    const edges = layout.edges().map((key) => layout.edge(key));
-    this.picture = shape(
-      "svg",
-      { viewBox: `0 0 ${layout.graph().width} ${layout.graph().height}` },
-      shape("marker", arrow, shape("path", { d: "M0 0L7 3.5L0 7z" })),
-      ...edges.map(({ broken, points }) =>
-        shape("path", { class: broken ? "edge broken" : "edge", d: curve(points), "marker-end": `url(#${id})` }),
-      ),
-      ...placed.filter(({ member }) => member.open).map((cluster) => this.drawCluster(cluster)),
-      ...placed.filter(({ member }) => !member.open).map((box) => this.drawBox(box)),
-    );
-    this.canvas.replaceChildren(this.picture);
-    this.resize();
+    const layout = layOutGraph(this.model.scene());
+    // Of a frame, only the title can be acted on.
+    const titles = layout.frames.map((frame) => {
+      const width = Math.min(frame.width, 8 * frame.member.caption[0].length + 24);
+      return { ...frame, frame, y: frame.y - 8, width, height: 16 };
+    });
+    this.items = new Map([...titles, ...layout.boxes].map((item) => [item.key, item]));
+    this.faultBox = layout.boxes.find(({ member }) => GraphModel.holds(member, this.model.fault ?? -1));
+    this.stage.replaceChildren(...this.drawing.picture(layout));
+    this.camera.picture = layout;
+    this.cursor.follow([...this.items.values()]);
     this.markSelected();
   }
 
-  drawCluster({ member, x, y, width, height }) {
-    const place = { x: x - width / 2, y: y - height / 2 };
-    const title = { x: place.x + 6, y: place.y + 4, role: "button", "aria-expanded": true, "data-key": keyOf(member) };
-    const label = onActivate(shape("text", title, `− ${member.caption[0]}`), () => this.toggle(member));
-    return shape("g", { class: "cluster" }, shape("rect", { ...place, width, height, rx: 8 }), label);
+  itemOf(member) {
+    return this.items.get(GraphModel.keyOf(member));
   }
 
-  drawBox({ member, rows, x, y, width, height }) {
-    const nodes = isGroup(member) ? this.nodes.slice(member.start, member.stop) : [this.nodes[member]];
-    const classes = ["box", isGroup(member) ? "folded" : nodes[0].kind];
-    if (nodes.some((node) => node.fault)) classes.push("broken");
-    if (!isGroup(member) && nodes[0].omitted) classes.push("partial");
-    const transform = `translate(${x - width / 2} ${y - height / 2})`;
-    const box = shape(
-      "g",
-      { class: classes.join(" "), transform, role: "button", "data-key": keyOf(member) },
-      shape("rect", { width, height, rx: 6 }),
-      ...rows.map((row, at) => shape("text", { x: PADDING, y: ROW * (at + 1) + 1 }, row)),
-    );
-    const events = [...this.events.keys()].filter((at) => this.events[at] === member);
-    events.forEach((at, rank) => {
-      const badge = { class: `badge ${this.steps[at].className}`, transform: `translate(${width - 20 * rank} 0)` };
-      box.append(shape("g", badge, shape("circle", { r: 9 }), shape("text", { y: 4 }, at + 1)));
+  // The node that must not move: the fault, unless the reader has left it for the selection or for another place.
+  anchor() {
+    const { model, camera } = this;
+    const seen = [model.fault, this.selected].find((node) => {
+      const item = node !== null && this.itemOf(model.boxOf(node));
+      return item && camera.sees(item);
     });
-    return onActivate(box, () => (isGroup(member) ? this.toggle(member) : this.select(member)));
+    if (seen !== undefined) return seen;
+    const distance = (box) => {
+      const { x, y } = camera.pointOf(this.itemOf(box));
+      return Math.hypot(x - camera.middle.x, y - camera.middle.y);
+    };
+    const [nearest] = model.boxes().sort((a, b) => distance(a) - distance(b));
+    return nearest.start ?? nearest;
   }
 
-  toggle(group) {
-    group.open = !group.open;
-    this.makeRoomFor(group.start);
+  zoom(factor) {
+    const item = this.itemOf(this.model.boxOf(this.anchor()));
+    this.camera.zoomBy(factor, this.camera.pointOf(item));
+    this.camera.settle();
+    this.camera.include(item);
+  }
+
+  refold(change) {
+    const node = this.anchor(), box = () => this.itemOf(this.model.boxOf(node));
+    const point = this.camera.pointOf(box());
+    change(node);
     this.draw();
-    this.centre(group);
-    this.picture.querySelector(`[data-key="${keyOf(group)}"]`).focus({ preventScroll: true });
+    this.camera.put(box(), point);
+    this.camera.settle();
+    this.camera.include(box());
   }
 
-  // Layout time grows quickly with the number of boxes.
-  makeRoomFor(node) {
-    if (boxesIn(this.root).length > MOST_BOXES) for (const group of this.groups) group.open &&= holds(group, node);
+  activate(item) {
+    this.cursor.moveTo(item);
+    if (GraphModel.isGroup(item.member)) this.toggle(item);
+    else this.select(item.member);
   }
 
-  refold(groups, open) {
-    for (const group of groups) group.open = open;
+  // The group stays where it was clicked, and gives way only as far as that keeps the fault in view too.
+  toggle(item) {
+    const { camera } = this, point = camera.pointOf(item), sawFault = this.faultBox && camera.sees(this.faultBox);
+    this.model.toggle(item.member);
     this.draw();
-    this.centre(boxesIn(this.root)[0]);
-  }
-
-  unfoldLevel() {
-    const boxes = boxesIn(this.root);
-    let count = boxes.length;
-    this.refold(boxes.filter((box) => isGroup(box) && (count += box.members.length - 1) <= MOST_BOXES), true);
-  }
-
-  find(query) {
-    const words = query.trim().toLowerCase();
-    const matches = [...this.nodes.keys()].filter((at) => {
-      const node = this.nodes[at], line = this.lines[node.line];
-      const texts = [node.name, node.module, line && `${line.file}:${line.line}`, line?.text];
-      return words && texts.some((text) => text?.toLowerCase().includes(words));
-    });
-    const next = Math.max(matches.findIndex((at) => at > (this.selected ?? -1)), 0);
-    this.element.querySelector("output").value = matches.length ? `${next + 1} of ${matches.length}` : "no match";
-    if (matches.length) this.reveal(matches[next]);
+    const now = this.itemOf(item.member);
+    camera.put(now, point);
+    camera.include(now.frame ?? now);
+    if (sawFault) camera.include(this.faultBox);
+    camera.include(now);
   }
 
   reveal(node) {
-    const closed = this.groups.filter((group) => holds(group, node) && !group.open);
-    for (const group of closed) group.open = true;
-    if (closed.length) {
-      this.makeRoomFor(node);
-      this.draw();
-    }
+    if (this.model.reveal(node)) this.draw();
     this.select(node);
-    this.centre(node);
+    this.cursor.moveTo(this.itemOf(node));
+    this.camera.goTo(this.itemOf(node));
   }
 
-  select(at) {
-    const node = this.nodes[at], line = this.lines[node.line];
-    const where = line && `${line.file}:${line.line}${line.inferred ? " (inferred)" : ""}`;
-    const omitted = node.omitted && `neighbours left out: ${node.omitted}`;
-    const facts = [node.description, where, line?.function, node.module, omitted].filter(Boolean).join(" · ");
-    const parts = [tag("p", {}, tag("b", {}, node.name ?? ""), " ", tag("span", { class: "place" }, facts))];
-    if (line?.text) {
-      // Columns count characters, not UTF-16 units.
-      const text = [...line.text], start = (line.column ?? 1) - 1, end = (line.end_column ?? text.length + 1) - 1;
-      const cut = (...range) => text.slice(...range).join("");
-      const row = [tag("b", {}, line.line), cut(0, start).trimStart(), tag("mark", {}, cut(start, end)), cut(end)];
-      parts.push(tag("pre", {}, tag("span", { class: "row" }, ...row)));
-    }
-    for (const [text, state] of node.saved) parts.push(tag("p", { class: state === "kept" ? "" : "bad" }, `saves ${text}`));
-    if (node.fault && node.saved.every(([, state]) => state === "kept")) parts.push(tag("p", { class: "bad" }, node.fault));
-    this.selected = at;
+  select(node) {
+    this.selected = node;
     this.markSelected();
-    this.show(...parts);
+    this.describe();
   }
 
   markSelected() {
-    for (const box of this.picture.querySelectorAll(".box"))
-      box.classList.toggle("selected", box.dataset.key === `n${this.selected}`);
+    for (const box of this.stage.querySelectorAll(".box")) {
+      const isSelected = box.dataset.key === `n${this.selected}`;
+      box.classList.toggle("selected", isSelected);
+      box.setAttribute("aria-selected", isSelected);
+    }
   }
 
-  show(...parts) {
+  describe() {
+    const parts = this.selected === null ? [] : this.drawing.details(this.selected);
     this.element.querySelector(".details").replaceChildren(...parts);
   }
 
-  // A tall group is shown from its top.
-  centre(member) {
-    const { x, y, height } = this.layout.node(keyOf(member)), canvas = this.canvas;
-    const top = Math.min(y * this.scale - canvas.clientHeight / 2, (y - height / 2) * this.scale - 30);
-    canvas.scrollTo(x * this.scale - canvas.clientWidth / 2, top);
+  say(text) {
+    this.element.querySelector(".details").replaceChildren(tag("p", { class: "place" }, text));
   }
 
-  fittingScale() {
-    const { width, height } = this.layout.graph();
-    return Math.min(1, (this.canvas.clientWidth - 2) / width, (this.canvas.clientHeight - 2) / height);
-  }
-
-  zoom(scale) {
-    const { scrollLeft, scrollTop, clientWidth, clientHeight } = this.canvas, before = this.scale;
-    this.scale = Math.min(Math.max(scale, 0.02), 3);
-    this.resize();
-    const moved = (offset, size) => ((offset + size / 2) * this.scale) / before - size / 2;
-    this.canvas.scrollTo(moved(scrollLeft, clientWidth), moved(scrollTop, clientHeight));
-  }
-
-  resize() {
-    const { width, height } = this.layout.graph();
-    fill(this.picture, { width: width * this.scale, height: height * this.scale }, []);
+  // While the fault is out of view, its button shows the way.
+  pointAtFault() {
+    const button = this.element.querySelector("[data-do=fault]"), { camera, faultBox } = this;
+    if (!button || !faultBox) return;
+    const { x, y } = camera.pointOf(faultBox);
+    button.classList.toggle("away", !camera.sees(faultBox));
+    button.style.setProperty("--way", `${Math.atan2(y - camera.middle.y, x - camera.middle.x)}rad`);
   }
 }
 
-// A report may hold hundreds of graphs, so each waits until it scrolls into view.
-const graphs = JSON.parse(document.getElementById("graphs").textContent);
-const observer = new IntersectionObserver((entries) => {
-  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-    observer.unobserve(target);
-    new Viewer(target, graphs[target.dataset.graph]);
+// A report may hold hundreds of graphs, so each waits until it scrolls into view or gets the focus.
+{
+  const graphs = JSON.parse(document.getElementById("graphs").textContent);
+  const waiting = new Set(document.querySelectorAll(".viewer"));
+  const start = (element) => waiting.delete(element) && new GraphViewer(element, graphs[element.dataset.graph]);
+  const observer = new IntersectionObserver((entries) => {
+    for (const { target, isIntersecting } of entries) if (isIntersecting) start(target);
+  });
+  for (const element of waiting) {
+    observer.observe(element);
+    (element.closest("article") ?? element).addEventListener("focusin", () => start(element));
   }
-});
-for (const element of document.querySelectorAll(".viewer")) observer.observe(element);
+}

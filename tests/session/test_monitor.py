@@ -27,7 +27,7 @@ SENSORS = """
     ],
 )
 def test_a_deselected_rule_loads_no_sensor(tmp_path, settings, sensors):
-    assert run_file(write_program(tmp_path, SENSORS), **settings).stdout == f"{sensors}\n"
+    assert run_file(write_program(tmp_path, SENSORS), health=False, **settings).stdout == f"{sensors}\n"
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -34,7 +34,7 @@ class Clipping(Part):
     _spent: dict[Stack, Any] = field(default_factory=dict)
 
     def install(self) -> None:
-        private.keep_from_compiler(Clipping._run, callees_too=False)
+        private.keep_from_compiler(self._run, callees_too=False)
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in _THRESHOLDS.keys() & vars(module):
                 self.patches.intercept(module, name, self._clip)

@@ -76,7 +76,7 @@ class Roster:
     def _enrol(self, leaves: Sequence[Leaf]) -> None:
         """A module that is only lying around, such as an average or a layer that was copied, is left out."""
         wanted = set(leaves)
-        ordered = {leaf: None for leaf in self._used if leaf in wanted}
+        ordered = {leaf: None for used in self._used.keyrefs() if (leaf := used()) is not None and leaf in wanted}
         ordered |= dict.fromkeys(sorted(leaves, key=lambda leaf: leaf.made_clock))
         # The names that findings share would keep what they learn this early.
         found = Names(self.stacks, self.tensors).of_leaves(leaves)

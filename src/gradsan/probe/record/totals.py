@@ -1,5 +1,6 @@
 """Follows what holds for a whole step: its loss, its clip and its scaler."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,17 +18,27 @@ from gradsan.probe.state.tensors import groups_of
 _MOST_PASSES = 4096
 
 
+class _Step(threading.local):
+    """What a thread's step has had so far, on its device."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        # Each loss, followed by its scale or None.
+        self.losses: list[Any] = []
+        self.scale: Any = None
+        self.is_scaled = False
+        self.norm: Any = None
+
+
 @dataclass(eq=False)
 class Totals:
     readings: Readings
     taps: Taps
     # Whether the step under way may be sampled.
     is_wanted: Callable[[], bool] = lambda: False
-    # All on their devices. Each loss of this step, followed by its scale or None.
-    _losses: list[Any] = field(default_factory=list)
-    _scale: Any = None
-    _is_scaled: bool = False
-    _norm: Any = None
+    _step: _Step = field(default_factory=_Step)
     _clips: Tally = field(default_factory=Tally)
     _skips: Tally = field(default_factory=Tally)
 
@@ -43,17 +54,17 @@ class Totals:
         return (lambda _: self._scaled(scaler)) if self.is_wanted() else None
 
     def _scaled(self, scaler: Any) -> None:
-        self._scale, self._is_scaled = copy_of_number(private.scale_of(scaler)), True
+        self._step.scale, self._step.is_scaled = copy_of_number(private.scale_of(scaler)), True
 
     def _scaler_stepped(self, scaler: Any, optimizer: Any) -> None:
         self._skips.add(exceeds(private.overflows_of(scaler, optimizer), 0))
         # If it has skipped, no update has taken them.
-        self._losses, self._norm = [], None
+        self._step.forget()
 
     def add_loss(self, roots: Any) -> None:
-        for root in roots if len(self._losses) < _MOST_PASSES else ():
-            self._losses += [copy_of_number(_whole(root)), self._scale if self._is_scaled else None]
-        self._is_scaled = False
+        for root in roots if len(self._step.losses) < _MOST_PASSES else ():
+            self._step.losses += [copy_of_number(_whole(root)), self._step.scale if self._step.is_scaled else None]
+        self._step.is_scaled = False
 
     def clipped_values(self, gradients: list[Any], limit: float) -> None:
         self._clips.add(is_capped(gradients, limit))
@@ -61,14 +72,14 @@ class Totals:
     def clipped_norm(self, norm: Any, limit: float) -> None:
         self._clips.add(exceeds([_whole(norm)], limit))
         if self.is_wanted():
-            self._norm = copy_of_number(_whole(norm))
+            self._step.norm = copy_of_number(_whole(norm))
 
     def forget_step(self) -> None:
-        self._losses, self._norm, self._scale = [], None, None
+        self._step.forget()
 
     def fill(self, sample: Sample, optimizer: Any, groups: list[str]) -> None:
         """The sample has this step's numbers after the next wait."""
-        self.readings.ask([self._norm, self._scale, *self._losses], _note_step, sample)
+        self.readings.ask([self._step.norm, self._step.scale, *self._step.losses], _note_step, sample)
         rates = {name: group.get("lr") for name, group in zip(groups, groups_of(optimizer), strict=True)}
         sample.rates = {name: float(rate) for name, rate in rates.items() if isinstance(rate, int | float)}
         tensors = {name: copy_of_number(rate) for name, rate in rates.items() if isinstance(rate, torch.Tensor)}

@@ -143,17 +143,20 @@ class HealthSamples(Sensor):
         self._least_stride = max(self._least_stride, 1 << (len(labels) // _PARAMETERS_A_STEP >> 1).bit_length())
         if len(labels) >= MOST_PARAMETERS:
             self.outlet.unseen(f"the health of parameters after the first {MOST_PARAMETERS:,}")
-        live, own = optimizer and optimizer.live(), set(optimizer.leaves if optimizer else labels)
+        live, held = optimizer and optimizer.live(), set(optimizer.leaves if optimizer else ())
         sample = Sample(self._column, self.roster.name_of(optimizer) if optimizer else _BY_HAND, list(labels.values()))
         self.totals.fill(sample, live, self.roster.groups_of(optimizer) if optimizer else [])
         orders = [copy_of_number(getattr(live, name, None)) for name in ("grad_scale", "found_inf")]
         with private.unobserved():
-            gradients = list(map(gradient_of, labels))
+            # Until a leaf has had a gradient, it is not known which thread may read it.
+            gradients = [gradient_of(leaf) if leaf.grad_clock or leaf in held else None for leaf in labels]
             subjects = [
-                _Subject(label, gradient is not None, self.roster.states_of(leaf), leaf in own)
+                _Subject(label, gradient is not None, self.roster.states_of(leaf), leaf in held or not optimizer)
                 for (leaf, label), gradient in zip(labels.items(), gradients, strict=True)
             ]
-            gradients = [g if _is_reduced(leaf) else None for leaf, g in zip(labels, gradients, strict=True)]
+            gradients = [
+                g if g is not None and _is_reduced(leaf) else None for leaf, g in zip(labels, gradients, strict=True)
+            ]
             weights = [None if g is None else values_of(leaf) for leaf, g in zip(labels, gradients, strict=True)]
             self._open[optimizer] = _Open(sample, list(labels), subjects, Measurement(weights, gradients), orders)
 

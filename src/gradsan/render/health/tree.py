@@ -1,7 +1,7 @@
 """Folds the module tree into a given number of rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gradsan.render.health.layers import Layer, numbers_words
 
@@ -9,12 +9,21 @@ from gradsan.render.health.layers import Layer, numbers_words
 _Member = tuple[Layer, tuple[str, ...]]
 
 
+@dataclass(frozen=True)
+class _Repeats:
+    """Numbered modules that are alike."""
+
+    members: dict[str, list[_Member]]
+    siblings: list[str]
+    # What comes before the number.
+    prefix: str = ""
+
+
 @dataclass(eq=False)
 class Branch:
     label: str
     members: list[_Member]
-    # If it stands for several numbered layers: what comes before the number, and each one's members.
-    repeats: tuple[str, dict[str, list[_Member]]] | None = None
+    repeats: _Repeats | None = None
     children: list["Branch"] = field(default_factory=list)
 
     @property
@@ -70,7 +79,7 @@ def _children(branch: Branch) -> list[Branch]:
     children = []
     for names in alike.values():
         child = Branch(numbers_words(names, list(named)), [member for name in names for member in named[name]])
-        child.repeats = ("", {name: named[name] for name in names}) if names[1:] else None
+        child.repeats = _Repeats({name: named[name] for name in names}, list(named)) if names[1:] else None
         children.append(_shortened(child))
     frozen = [child for child in children if child.is_frozen]
     return [child for child in children if child not in frozen] + [_together(frozen)] if frozen[1:] else children
@@ -82,7 +91,7 @@ def _shortened(branch: Branch) -> Branch:
     if len(children) != 1:
         return branch
     [child] = children
-    repeats = child.repeats and (f"{branch.label}.{child.repeats[0]}", child.repeats[1])
+    repeats = child.repeats and replace(child.repeats, prefix=f"{branch.label}.{child.repeats.prefix}")
     return Branch(f"{branch.label}.{child.label}", child.members, repeats)
 
 
@@ -99,7 +108,9 @@ def _split(branch: Branch, most: int) -> list[Branch]:
     assert branch.repeats is not None
     if most < 2:
         return [branch]
-    prefix, numbered = branch.repeats
+    prefix, numbered, siblings = branch.repeats.prefix, branch.repeats.members, branch.repeats.siblings
     names, count = list(numbered), min(most, len(numbered))
     parts = (names[at * len(names) // count : (at + 1) * len(names) // count] for at in range(count))
-    return [Branch(prefix + numbers_words(part, names), [m for name in part for m in numbered[name]]) for part in parts]
+    return [
+        Branch(prefix + numbers_words(part, siblings), [m for name in part for m in numbered[name]]) for part in parts
+    ]

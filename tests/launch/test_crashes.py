@@ -29,7 +29,7 @@ def watched(path, spool, settings):
         os._exit(1)
 
 
-def ending(folder, text, **settings):
+def report_of(folder, text, **settings):
     (folder / "spool").mkdir()
     arguments = str(write_program(folder, TRAINS + text)), str(folder / "spool"), Settings(**settings)
     child = _context.Process(target=watched, args=arguments)
@@ -37,8 +37,11 @@ def ending(folder, text, **settings):
     child.join()
     spool = Spool(folder / "spool")
     spool.poll()
-    report = Report(exit_status=child.exitcode, findings=spool.findings(failed=True), processes=spool.processes())
-    return plain(summary_lines(report)).partition("; the program ")[2]
+    return Report(exit_status=child.exitcode, findings=spool.findings(failed=True), processes=spool.processes())
+
+
+def ending(folder, text, **settings):
+    return plain(summary_lines(report_of(folder, text, **settings))).partition("; the program ")[2]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,20 @@ def ending(folder, text, **settings):
 )
 def test_ending(text, said, tmp_path):
     assert ending(tmp_path, text) == said
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("torch.nn.Linear(3, 1)(torch.ones(1, 2))", "mat1 and mat2 shapes cannot be multiplied (1x2 and 3x1)"),
+        ("raise ValueError('x' * 10**6)", "x" * 4_000 + "..."),
+        ("raise type('Odd', (Exception,), {'__str__': None})()", "<exception str() failed>"),
+    ],
+    ids=["inside torch", "long", "unprintable"],
+)
+def test_a_crash_keeps_its_message_and_the_users_line(line, message, tmp_path):
+    crash = report_of(tmp_path, line).processes[0].crash
+    assert (crash.message, crash.place.source) == (message, (line,))
 
 
 def test_an_ignored_rule_does_not_clear_its_error(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 from forked import _Sink, run_file, write_program
 
-from gradsan.findings.model import Finding, Place
+from gradsan.findings.model import Coverage, Finding, Place, Silenced
 from gradsan.session.verdicts import Verdicts
 from gradsan.settings import Settings
 
@@ -43,3 +43,16 @@ def test_two_faults_on_one_line_are_both_reported(tmp_path):
     alarms = run_file(write_program(tmp_path, program)).alarms
     assert sorted(alarm.rule for alarm in alarms) == ["gradient-cut", "stale-gradient"]
     assert len({alarm.cause.line for alarm in alarms}) == 1
+
+
+def test_what_a_comment_silences_is_remembered_until_it_is_withdrawn():
+    sink, place = _Sink(), Place("train.py", 7, source=("f(", "x)  # gradsan: ignore"))
+    verdicts = Verdicts(Settings(ignore=("graph-leak",)), sink)
+    kept, disproved, ignored = (
+        Finding(r, "warning", "m", place) for r in ("gradient-cut", "stale-value", "graph-leak")
+    )
+    for each in (kept, kept, disproved, ignored):
+        verdicts.report(each)
+    verdicts.withdraw(disproved)
+    verdicts.cover(Coverage())
+    assert (sink.findings, sink.coverage.silenced) == ({}, [Silenced("gradient-cut", "m", "train.py", 8)])

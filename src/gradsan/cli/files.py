@@ -1,7 +1,7 @@
 """The report files that `run` and `report` read and write."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ def options(command: Callable[..., Any]) -> Callable[..., Any]:
 class ReportFiles:
     targets: dict[str, Path]
     baseline: Report | None
+    baseline_name: str = ""
 
     @classmethod
     def take(cls, flags: dict[str, Any]) -> "ReportFiles":
@@ -41,17 +42,18 @@ class ReportFiles:
         if len({path.resolve() for path in targets.values()}) < len(targets):
             raise InputError("two reports would go to the same file")
         baseline = flags.pop("baseline")
-        return cls(targets, baseline and read_report(baseline))
+        return cls(targets, read_report(baseline), baseline.name) if baseline else cls(targets, None)
 
     def keep_current(self, report: Report) -> None:
         """Write an unfinished report. A pipe gets only the last one, and only that one's failures are told."""
         files = {name: path for name, path in self.targets.items() if not is_device(path) and not _is_stream(path)}
-        ReportFiles(files, self.baseline).complete(report)
+        replace(self, targets=files).complete(report)
 
     def complete(self, report: Report) -> list[InputError]:
         """Compare with the baseline, and write each file that can be written."""
         if self.baseline is not None:
-            compare_with_baseline(report, self.baseline)
+            compare_with_baseline(report.findings, self.baseline)
+            report.baselines = [self.baseline_name]
         errors = []
         for name, path in self.targets.items():
             try:

@@ -11,9 +11,10 @@ from gradsan.cli import options
 from gradsan.cli.output import Output
 from gradsan.findings.filters import is_selected
 from gradsan.findings.merge import merge_reports
-from gradsan.findings.report import FailOn
+from gradsan.findings.report import FailOn, Report
 from gradsan.findings.storage import read_report
 from gradsan.render.terminal import report_lines
+from gradsan.settings import Settings
 
 
 @click.command()
@@ -31,10 +32,21 @@ def report(files: tuple[Path, ...], fail_on: FailOn | None, **flags: Any) -> int
     reports = report_files.ReportFiles.take(flags)
     config = options.configure(**flags)
     merged = merge_reports([read_report(file) for file in files])
-    merged.findings = [finding for finding in merged.findings if is_selected(finding.rule, config.settings())]
-    for finding in merged.findings:
-        finding.is_new = None
+    if config.select or config.ignore:
+        _hide(merged, config.settings())
     for error in reports.complete(merged):
         raise error
+    if reports.baseline is None:
+        # The files keep what the run knew from its baseline. Here each finding is told in full, and counts.
+        for finding in merged.findings:
+            finding.is_new = None
     Output(sys.stdout, config.color).write(report_lines(merged))
     return int(merged.fails(fail_on or ("never" if reports.baseline is None else config.fail_on)))
+
+
+def _hide(report: Report, settings: Settings) -> None:
+    from gradsan.rules.catalog import RULES
+
+    rules = dict.fromkeys([*RULES, *report.hidden_rules, *(finding.rule for finding in report.findings)])
+    report.hidden_rules = [rule for rule in rules if rule in report.hidden_rules or not is_selected(rule, settings)]
+    report.findings = [finding for finding in report.findings if is_selected(finding.rule, settings)]

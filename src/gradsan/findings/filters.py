@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gradsan.findings.model import Finding, Place
+from gradsan.findings.model import Finding, Place, Silenced
 from gradsan.settings import Settings
 
 # An excerpt may stop in mid-statement, which `tokenize` rejects. Skipping strings is all it takes to find comments.
@@ -23,16 +23,19 @@ def is_selected(rule: str, settings: Settings) -> bool:
 
 def is_silenced(finding: Finding, settings: Settings) -> bool:
     """Whether `select`, `ignore` or a comment at one of the finding's places turns it off."""
-    if not is_selected(finding.rule, settings):
-        return True
-    places = [finding.cause, *(event.place for event in finding.events)]
-    return any(
-        directive["rules"] is None or finding.rule in map(str.strip, directive["rules"].split(","))
-        for place in places
-        for directive in _directives(place)
-    )
+    return not is_selected(finding.rule, settings) or silencing_comment(finding) is not None
 
 
-def _directives(place: Place) -> Iterator[re.Match[str]]:
-    for token in _STRING_OR_COMMENT.finditer("\n".join(place.source)):
-        yield from _DIRECTIVE.finditer(token["comment"] or "")
+def silencing_comment(finding: Finding) -> Silenced | None:
+    for place in (finding.cause, *(event.place for event in finding.events)):
+        for line, directive in _directives(place):
+            if directive["rules"] is None or finding.rule in map(str.strip, directive["rules"].split(",")):
+                return Silenced(finding.rule, finding.message, place.file, line)
+    return None
+
+
+def _directives(place: Place) -> Iterator[tuple[int, re.Match[str]]]:
+    text = "\n".join(place.source)
+    for token in _STRING_OR_COMMENT.finditer(text):
+        for directive in _DIRECTIVE.finditer(token["comment"] or ""):
+            yield place.line + text.count("\n", 0, token.start()), directive

@@ -85,11 +85,23 @@ class Finding:
     graph: GraphData | None = field(default=None, repr=False)
     # Set if the report was compared with a baseline.
     is_new: bool | None = None
+    # By which GitHub knows the cause's line. Set in report files, if the source was at hand.
+    line_hash: str = ""
 
     def __str__(self) -> str:
         from gradsan.render.terminal import finding_text
 
         return finding_text(self)
+
+
+@dataclass(frozen=True)
+class Silenced:
+    """A finding that a `# gradsan: ignore` comment turned off, and where that comment is."""
+
+    rule: str
+    message: str
+    file: str
+    line: int
 
 
 @dataclass
@@ -101,6 +113,7 @@ class Coverage:
     checked_closely: int = 0
     # What was opaque or left out, each as a phrase such as "compiled regions".
     unseen: list[str] = field(default_factory=list)
+    silenced: list[Silenced] = field(default_factory=list)
 
 
 class Sink(Protocol):

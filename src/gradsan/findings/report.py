@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradsan._version import __version__
-from gradsan.findings.model import Coverage, Finding, Severity
+from gradsan.findings.model import Coverage, Finding, Place, Severity
+from gradsan.findings.runs import Run
 from gradsan.findings.traces import Trace
 
 FORMAT = 1
@@ -20,6 +21,9 @@ class Crash:
     error: str
     # Autograd raised nothing in that process, and neither the exception nor its line speaks of gradients.
     is_unrelated: bool = False
+    message: str = ""
+    # The innermost line of the user's code.
+    place: Place | None = None
 
 
 @dataclass
@@ -51,6 +55,18 @@ class Report:
     problems: list[str] = field(default_factory=list)
     # One for each rank that trained, `shortened`.
     traces: list[Trace] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    # Rules whose findings `gradsan report` left out afterwards.
+    hidden_rules: list[str] = field(default_factory=list)
+    # The names of the files that `is_new` refers to.
+    baselines: list[str] = field(default_factory=list)
+    # Where the files lie that findings name through a symbolic link.
+    real_paths: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def all_runs(self) -> list[Run]:
+        """Also for a report that has no `runs`."""
+        return self.runs or [Run(self.command, self.exit_status)]
 
     @property
     def is_whole_run(self) -> bool:

@@ -9,8 +9,10 @@ from gradsan.findings.report import Crash
 from gradsan.findings.traces import Trace
 from gradsan.launch.sink import SpoolSink
 from gradsan.probe.python.tracebacks import chain_of
+from gradsan.probe.state.stacks import Stacks
 from gradsan.session.watcher import Watcher
 from gradsan.settings import Settings
+from gradsan.source.syntax import innermost
 
 # An error that only passes on the end of another process, which speaks for itself if it can.
 _SECOND_HAND = re.compile(
@@ -18,6 +20,7 @@ _SECOND_HAND = re.compile(
 )
 # The program's own check for a NaN, a `.grad` that is None, or memory that old graphs fill.
 _MAY_BE_GRADIENTS = re.compile(r"(?i)(\b|_|is)(nans?|inf|infinity|finite|grad|grads|gradients?)(\b|_)|backward|memory")
+_LONGEST_MESSAGE = 4_000
 
 
 class ProcessWatcher(Watcher):
@@ -40,9 +43,9 @@ class ProcessWatcher(Watcher):
         super().uncaught(error)
         ends_process = isinstance(error, Exception) and threading.current_thread() is threading.main_thread()
         if ends_process and self._monitor is not None:
-            self._monitor.probe.guard.run(self._tell, error)
+            self._monitor.probe.guard.run(self._tell, error, self._monitor.probe.part(Stacks))
 
-    def _tell(self, error: BaseException) -> None:
+    def _tell(self, error: BaseException, stacks: Stacks) -> None:
         if _SECOND_HAND.search(traceback.format_exception_only(error)[0]):
             return
         texts = [text for link in chain_of(error) for text in traceback.format_exception_only(link)]
@@ -50,4 +53,10 @@ class ProcessWatcher(Watcher):
             frame.line or "" for link in chain_of(error) for frame in traceback.extract_tb(link.__traceback__)[-1:]
         ]
         is_doubtful = self._has_autograd_raised or any(map(_MAY_BE_GRADIENTS.search, texts))
-        self._spool.crashed(Crash(type(error).__name__, is_unrelated=not is_doubtful))
+        # Unlike `str(error)`, this survives a `__str__` that raises.
+        message = str(traceback.TracebackException(type(error), error, None))
+        if len(message) > _LONGEST_MESSAGE:
+            message = message[:_LONGEST_MESSAGE] + "..."
+        stack = stacks.of_error(error)
+        place = innermost(stack).place if stack else None
+        self._spool.crashed(Crash(type(error).__name__, not is_doubtful, message, place))

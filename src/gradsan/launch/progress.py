@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from gradsan.common import debug
 from gradsan.findings.divergence import Progress, compare_ranks
-from gradsan.findings.filters import is_silenced
+from gradsan.findings.filters import is_selected, silencing_comment
 from gradsan.findings.merge import identity, merge_coverage
-from gradsan.findings.model import Finding
+from gradsan.findings.model import Coverage, Finding, Silenced
 from gradsan.findings.report import Report
 from gradsan.findings.traces import shortened
 from gradsan.launch.spool import Spool
@@ -40,6 +40,7 @@ class Reporter:
     spool: Spool
     complete: Callable[[Finding], Finding]
     _divergences: list[Finding] = field(default_factory=list)
+    _silenced: list[Silenced] = field(default_factory=list)
 
     def compare(self, progress: Progress = "running") -> None:
         try:
@@ -48,7 +49,9 @@ class Reporter:
             debug.swallow("comparing ranks", error)
             self.spool.add_problem(f"could not compare the ranks: {error!r}")
             return
-        self._divergences = [finding for finding in found if not is_silenced(finding, self.settings)]
+        found = [finding for finding in found if is_selected(finding.rule, self.settings)]
+        self._divergences = [finding for finding in found if not silencing_comment(finding)]
+        self._silenced = list(filter(None, map(silencing_comment, found)))
         for finding in self._divergences:
             self.spool.offer_confirmation(finding)
 
@@ -58,14 +61,17 @@ class Reporter:
     def so_far(self) -> Report:
         """What stands if the supervisor is killed now."""
         report = self._report(unfinished=True)
-        report.findings = list(map(self.complete, self.findings()))
-        return report
+        return self._with_findings(report, failed=None)
 
     def final(self, status: int, *, timed_out: bool, unfinished: bool) -> Report:
         report = self._report(unfinished=unfinished)
         report.exit_status, report.timed_out = status, timed_out
         self.compare("ended" if report.is_whole_run else "cut short")
-        report.findings = list(map(self.complete, self.findings(failed=status != 0)))
+        return self._with_findings(report, failed=status != 0)
+
+    def _with_findings(self, report: Report, *, failed: bool | None) -> Report:
+        report.findings = list(map(self.complete, self.findings(failed=failed)))
+        report.coverage = merge_coverage([report.coverage, Coverage(silenced=self._silenced)])
         return report
 
     def _report(self, *, unfinished: bool) -> Report:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from gradsan.common import debug
-from gradsan.findings.filters import is_silenced
-from gradsan.findings.model import Coverage, Finding, Place, Sink
+from gradsan.findings.filters import is_selected, silencing_comment
+from gradsan.findings.model import Coverage, Finding, Place, Silenced, Sink
 from gradsan.rules.catalog import RULES
 from gradsan.settings import Settings
 
@@ -50,6 +50,7 @@ class Verdicts:
         # Notes are folded, so that a correct program gets a line or two at most.
         self._notes: dict[str, dict[str, Finding]] = {}
         self._raised: OrderedDict[Token, _Raised] = OrderedDict()
+        self._silenced: dict[str, Silenced] = {}
         self.has_unsettled = False
         self.overflowed = False
 
@@ -67,7 +68,7 @@ class Verdicts:
         key = key_of(finding)
         if key in self._standing:
             return False
-        reason = "silenced" if is_silenced(finding, self._settings) else self._superseded(finding)
+        reason = "silenced" if self._silences(finding) else self._superseded(finding)
         debug.log(f"{finding.severity} {key} is {reason or 'reported'}: {finding.message}")
         if reason:
             return False
@@ -82,6 +83,15 @@ class Verdicts:
         self._sink.publish(key, finding)
         return True
 
+    def _silences(self, finding: Finding) -> bool:
+        """Whether it is turned off. What a comment turns off is remembered, since no setting tells of it."""
+        if not is_selected(finding.rule, self._settings):
+            return True
+        comment = silencing_comment(finding)
+        if comment is not None and len(self._silenced) < _MOST_FINDINGS:
+            self._silenced.setdefault(key_of(finding), comment)
+        return comment is not None
+
     def _superseded(self, finding: Finding) -> str:
         """Any alarm on its line makes a note needless. A warning goes only if it has the same cause."""
         for other in self._standing.values() if finding.severity != "error" else ():
@@ -95,6 +105,7 @@ class Verdicts:
     def withdraw(self, finding: Finding) -> None:
         key = key_of(finding)
         debug.log(f"{key} is withdrawn")
+        self._silenced.pop(key, None)
         self._unfold(finding.rule, key)
         if self._standing.pop(key, None) is not None or key in self._earlier:
             self._earlier.discard(key)
@@ -103,7 +114,7 @@ class Verdicts:
     def raised(self, token: Token, findings: list[Finding], causes: Iterable[Token]) -> list[Finding]:
         """PyTorch raised. Returns the findings that are not silenced."""
         self.survived(except_for=set(causes))
-        shown = [finding for finding in findings if not is_silenced(finding, self._settings)]
+        shown = [finding for finding in findings if not self._silences(finding)]
         self._raised[token] = _Raised(shown)
         self.has_unsettled = True
         if len(self._raised) > _ERRORS_REMEMBERED:
@@ -136,7 +147,7 @@ class Verdicts:
 
     def cover(self, coverage: Coverage) -> None:
         unseen = [*coverage.unseen, *[f"findings after the first {_MOST_FINDINGS}"] * self.overflowed]
-        self._sink.cover(replace(coverage, unseen=unseen))
+        self._sink.cover(replace(coverage, unseen=unseen, silenced=list(self._silenced.values())))
 
     def _fold(self, group: str, note: Finding) -> None:
         notes = self._notes.setdefault(group, {})

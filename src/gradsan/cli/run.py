@@ -1,6 +1,7 @@
 """`gradsan run`."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ from gradsan.cli.live import LiveDisplay
 from gradsan.cli.output import Output
 from gradsan.cli.program import ProgramCommand
 from gradsan.common.errors import InputError
+from gradsan.findings.report import Report
 from gradsan.launch.supervisor import supervise
 from gradsan.render.terminal import remark
 from gradsan.repair.suggest import with_changes
@@ -39,11 +41,19 @@ def run(command: list[str], pdb: bool, watch_steps: tuple[int, int] | None, **fl
     reports = files.ReportFiles.take(flags)
     config = options.configure(**flags)
     output = Output(sys.stderr, config.color)
-    display = LiveDisplay(output)
+    display = LiveDisplay(output, reports.baseline)
     settings = config.settings(pdb=pdb, watch_steps=watch_steps)
-    save = reports.keep_current if reports.targets else None
+    folder = Path.cwd()
+
+    def for_files(report: Report) -> Report:
+        # Imported late: it loads every rule, which a run that writes no file can do without.
+        from gradsan.launch.description import described
+
+        return described(report, settings, folder)
+
+    save = (lambda report: reports.keep_current(for_files(report))) if reports.targets else None
     report = supervise(command, settings, on_findings=display.update, on_report=save, complete=with_changes)
-    errors = reports.complete(report)
+    errors = reports.complete(for_files(report) if reports.targets else report)
     for error in errors:
         output.write([remark(f"error: {error}")])
     status = int(report.fails(config.fail_on)) if report.processes and not errors else 2

@@ -8,7 +8,8 @@ import gradsan
 from gradsan.common.errors import InputError
 from gradsan.findings.model import Finding
 from gradsan.integrations.ipython_cells import follow_cells
-from gradsan.render.terminal import checked_words, finding_text, found_words
+from gradsan.render.summary import checked_words, found_words
+from gradsan.render.terminal import finding_text
 
 if TYPE_CHECKING:
     from gradsan.api import Watch

@@ -1,16 +1,22 @@
 """Findings and reports as terminal text."""
 
-import signal
-from collections import Counter
 from collections.abc import Container, Iterator
 
 from gradsan.common.units import counted
-from gradsan.findings.divergence import missing_ranks
 from gradsan.findings.merge import identity
-from gradsan.findings.model import Coverage, Finding, Remedy
+from gradsan.findings.model import Finding, Remedy
 from gradsan.findings.ranges import rank_words
 from gradsan.findings.report import Report
 from gradsan.render.excerpt import location, story
+from gradsan.render.summary import (
+    failure_words,
+    found_words,
+    is_no_gradient_fault,
+    is_unchecked,
+    missing_words,
+    seen_words,
+    why_unchecked,
+)
 from gradsan.render.text import Line, plain, short_path
 
 
@@ -21,9 +27,9 @@ def finding_text(finding: Finding) -> str:
 
 def finding_lines(finding: Finding) -> list[Line]:
     title = (f"{finding.severity}[{finding.rule}]", finding.severity)
-    if finding.severity == "note":
-        inferred = ", place inferred" if finding.cause.inferred else ""
-        return [[title, (f": {finding.message} ({location(finding.cause)}{inferred})", "")]]
+    if _takes_one_line(finding):
+        asides = ", place inferred" * finding.cause.inferred + ", in the baseline" * (finding.is_new is False)
+        return [[title, (f": {finding.message} ({location(finding.cause)}{asides})", "")]]
     margin = _margin(finding)
     lines: list[Line] = [
         [title, (f": {finding.message}", "headline")],
@@ -39,42 +45,34 @@ def finding_lines(finding: Finding) -> list[Line]:
     return lines
 
 
+def _takes_one_line(finding: Finding) -> bool:
+    return finding.severity == "note" or finding.is_new is False
+
+
+def entry_lines(finding: Finding) -> list[Line]:
+    """A finding as one of several: a long one ends in a blank line."""
+    return finding_lines(finding) + ([] if _takes_one_line(finding) else [[]])
+
+
 def report_lines(report: Report, shown: Container[tuple[str, str, int]] = ()) -> list[Line]:
     """Every finding whose identity is not among those already `shown`, then the summary."""
-    lines: list[Line] = []
-    for finding in report.findings:
-        if identity(finding) in shown:
-            continue
-        lines += finding_lines(finding)
-        if finding.severity != "note":
-            lines.append([])
+    lines = [line for finding in report.findings if identity(finding) not in shown for line in entry_lines(finding)]
     return lines + [remark(problem) for problem in report.problems] + summary_lines(report)
 
 
 def summary_lines(report: Report) -> list[Line]:
     """What was found, and how much of the run that speaks for."""
-    if not report.processes and not report.findings:
-        reason = "no process imported torch, or Python ran with -I, -E, -S, a replaced PYTHONPATH or is older than 3.11"
-        if report.unfinished and not report.exit_status:
-            reason = "the report is unfinished, and gradsan had not attached to the program yet"
-        elif report.exit_status:
-            reason = "the program ended before gradsan attached to it"
-        return [remark("nothing was checked" + ("" if report.problems else f": {reason}"))]
+    if is_unchecked(report):
+        return [remark("nothing was checked" + ("" if report.problems else f": {why_unchecked(report)}"))]
     coverage = report.coverage
-    seen = "no backward pass was seen"
-    if coverage.backward_passes:
-        seen = checked_words(coverage)
-        working = sum(process.coverage.backward_passes > 0 for process in report.processes)
-        seen += f", in {working:,} processes" if working > 1 else ""
-    lines = [remark(f"{found_words(report.findings)}; {seen}{_ending(report)}")]
+    lines = [remark(f"{found_words(report.findings)}; {seen_words(report)}{_ending(report)}")]
     if any(finding.is_new is not None for finding in report.findings):
         new = [location(finding.cause) for finding in report.findings if finding.is_new]
         lines.append(remark(f"not in the baseline: {', '.join(new)}" if new else "nothing is new against the baseline"))
     if coverage.unseen:
         lines.append(remark(f"not seen: {'; '.join(coverage.unseen)}"))
-    if missing := missing_ranks(report.traces).difference(process.rank for process in report.processes):
-        how = "to compare the ranks of several machines, give all their reports to `gradsan report`"
-        lines.append(remark(f"not in this report: {rank_words(missing)}; {how}"))
+    if missing := missing_words(report):
+        lines.append(remark(f"not in this report: {missing}"))
     if report.unfinished and report.exit_status >= 0:
         lines.append(remark(f"the report is unfinished: it covers the run's first {counted(coverage.steps, 'step')}"))
     return lines
@@ -82,40 +80,15 @@ def summary_lines(report: Report) -> list[Line]:
 
 def _ending(report: Report) -> str:
     """How the program failed, unless an error among the findings tells."""
-    if report.exit_status < 0:
-        return f"; the program was ended by {_signal_name(-report.exit_status)}"
-    severities = {finding.severity for finding in report.findings}
-    crashes = [process.crash for process in report.processes if process.crash]
-    if report.exit_status == 0 or "error" in severities:
+    is_told = report.exit_status > 0 and any(finding.severity == "error" for finding in report.findings)
+    if report.exit_status == 0 or is_told:
         return ""
-    if not crashes:
-        return f"; the program failed with exit status {report.exit_status}"
-    errors = " and ".join(dict.fromkeys(crash.error for crash in crashes))
-    # What a warning is about may have led to the crash.
-    is_unrelated = "warning" not in severities and all(crash.is_unrelated for crash in crashes)
-    return f"; the program failed with {errors}{', which is not a gradient fault' * is_unrelated}"
-
-
-def found_words(findings: list[Finding]) -> str:
-    totals = Counter(finding.severity for finding in findings)
-    found = ", ".join(counted(totals[kind], kind) for kind in ("error", "warning", "note") if totals[kind])
-    return found or "no findings"
-
-
-def checked_words(coverage: Coverage) -> str:
-    return f"{coverage.checked_closely:,} of {counted(coverage.backward_passes, 'backward pass')} checked closely"
+    return f"; the program {failure_words(report)}{', which is not a gradient fault' * is_no_gradient_fault(report)}"
 
 
 def remark(text: str) -> Line:
     """A line in gradsan's own voice."""
     return [("gradsan:", "headline"), (f" {text}", "")]
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def _margin(finding: Finding) -> int:

@@ -7,21 +7,29 @@ from markupsafe import Markup
 from gradsan.findings.graph import GraphData
 from gradsan.findings.model import Event, Finding, Place
 from gradsan.findings.report import Report
+from gradsan.render.anchors import anchors
 from gradsan.render.excerpt import location, rows_of, underlined
 from gradsan.render.graph_view import SCRIPTS, graph_view
+from gradsan.render.no_graph import why_no_graph
+from gradsan.render.scope import facts
 from gradsan.render.templates import asset, template
-from gradsan.render.terminal import distinct, summary_lines, whereabouts
-from gradsan.render.text import plain, short_path
+from gradsan.render.terminal import distinct, whereabouts
+from gradsan.render.text import short_path
+from gradsan.render.verdict import command_words, program_name, verdict
 
 
 def page(report: Report) -> str:
-    summary = [plain([line]).removeprefix("gradsan: ") for line in summary_lines(report)]
+    outcome = verdict(report)
     steps = [finding.step for finding in report.findings if finding.step is not None]
     return _render(
-        title="gradsan report",
+        title=" \N{MIDDLE DOT} ".join(filter(None, [program_name(report.command), outcome.headline, "gradsan"])),
         report=report,
-        command=shlex.join(report.command),
-        summary=[*summary, *report.problems],
+        command=command_words(report.command),
+        full_command=shlex.join(report.command),
+        verdict=outcome,
+        facts=facts(report),
+        anchors=anchors(report.findings),
+        why_no_graph=why_no_graph,
         last_step=max([*steps, report.coverage.steps - 1, 0]),
         graphs={
             str(number): graph_view(finding.graph, _story(finding))

@@ -166,7 +166,7 @@ def test_off_unload_and_bad_usage(kernel):
     assert kernel.run("%gradsan off") == ""
     assert kernel.run(HIDDEN_WRITE) == ""
     assert rules_in(kernel.run("%gradsan report")) == ["hidden-write"]
-    assert "use `%gradsan on`, `off` or `report`; it is off now" in kernel.run("%gradsan of")
+    assert "use `%gradsan on`, `off`, `report` or `health`; it is off now" in kernel.run("%gradsan of")
     kernel.run("%gradsan on\n%unload_ext gradsan")
     assert kernel.run("print(torch._C._len_torch_function_stack())") == "0\n"
     assert "not found" in kernel.run("%gradsan on")

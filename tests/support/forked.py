@@ -168,7 +168,7 @@ def run_ranks(path, *, watched=True, flags=(), count=None, **settings):
     label = Path(path).with_name("case.toml")
     asked = label.exists() and re.search(r"--nproc-per-node (\d+)", label.read_text())
     count = count or (int(asked[1]) if asked else 2)
-    settings = Settings(**{"check_functions": "--check-functions" in flags, **settings})
+    settings = Settings(**{"health": True, "check_functions": "--check-functions" in flags, **settings})
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "spool").mkdir()
         arguments = [(str(path), rank, count, watched and settings, folder) for rank in range(count)]

@@ -1,6 +1,5 @@
 """`gradsan.graph`: a picture of the graph behind a tensor."""
 
-import html
 import os
 from pathlib import Path
 
@@ -27,12 +26,9 @@ class Graph:
         Path(path).write_text(render(self._data), "utf-8")
 
     def _repr_html_(self) -> str:
-        from gradsan.render.html import graph_page
+        from gradsan.render.html import graph_page, in_frame
 
-        return (
-            f'<iframe title="autograd graph" sandbox="allow-scripts" style="width:100%;height:{_FRAME_HEIGHT}px;'
-            f'border:0" srcdoc="{html.escape(graph_page(self._data))}"></iframe>'
-        )
+        return in_frame(graph_page(self._data), "autograd graph", _FRAME_HEIGHT)
 
     def __repr__(self) -> str:
         nodes = self._data.nodes

@@ -11,6 +11,7 @@ from gradsan.common.errors import InputError
 from gradsan.findings.baseline import compare_with_baseline
 from gradsan.findings.report import Report
 from gradsan.findings.storage import check_writable, is_device, read_report, write_report, write_text
+from gradsan.render.health.tensorboard import prepare, write_events
 
 _FORMATS = {"json": "JSON", "html": "one offline HTML page", "sarif": "SARIF 2.1.0"}
 
@@ -19,6 +20,8 @@ def options(command: Callable[..., Any]) -> Callable[..., Any]:
     path = click.Path(path_type=Path)
     known = "Fail only on findings that are not in this report."
     command = click.option("--baseline", metavar="FILE.json", type=path, help=known)(command)
+    series = "Also write how each layer trained as TensorBoard scalars."
+    command = click.option("--tensorboard", metavar="DIR", type=path, help=series)(command)
     for name, words in reversed(_FORMATS.items()):
         also = f"Also write the report as {words}."
         command = click.option(f"--{name}", metavar="FILE", type=path, help=also)(command)
@@ -30,6 +33,7 @@ class ReportFiles:
     targets: dict[str, Path]
     baseline: Report | None
     baseline_name: str = ""
+    tensorboard: Path | None = None
 
     @classmethod
     def take(cls, flags: dict[str, Any]) -> "ReportFiles":
@@ -42,12 +46,16 @@ class ReportFiles:
         if len({path.resolve() for path in targets.values()}) < len(targets):
             raise InputError("two reports would go to the same file")
         baseline = flags.pop("baseline")
-        return cls(targets, read_report(baseline), baseline.name) if baseline else cls(targets, None)
+        files = cls(targets, read_report(baseline), baseline.name) if baseline else cls(targets, None)
+        if folder := flags.pop("tensorboard"):
+            files.tensorboard = folder.absolute()
+            prepare(files.tensorboard)
+        return files
 
     def keep_current(self, report: Report) -> None:
         """Write an unfinished report. A pipe gets only the last one, and only that one's failures are told."""
         files = {name: path for name, path in self.targets.items() if not is_device(path) and not _is_stream(path)}
-        replace(self, targets=files).complete(report)
+        replace(self, targets=files, tensorboard=None).complete(report)
 
     def complete(self, report: Report) -> list[InputError]:
         """Compare with the baseline, and write each file that can be written."""
@@ -55,7 +63,7 @@ class ReportFiles:
             compare_with_baseline(report.findings, self.baseline)
             report.baselines = [self.baseline_name]
         errors = []
-        for name, path in self.targets.items():
+        for name, path in (self.targets | ({"tensorboard": self.tensorboard} if self.tensorboard else {})).items():
             try:
                 _write(report, name, path)
             except InputError as error:
@@ -77,5 +85,7 @@ def _write(report: Report, name: str, path: Path) -> None:
         from gradsan.render.sarif import sarif
 
         write_text(sarif(report, Path.cwd()), path)
+    elif name == "tensorboard":
+        write_events(report.health, path)
     else:
         write_report(report, path)

@@ -7,7 +7,7 @@ from gradsan.findings.model import Finding
 from gradsan.findings.ranges import rank_words
 from gradsan.findings.report import Report
 from gradsan.render.excerpt import location
-from gradsan.render.terminal import entry_lines, remark, report_lines
+from gradsan.render.terminal import entry_lines, remark
 from gradsan.repair.suggest import with_changes
 
 
@@ -26,9 +26,9 @@ class LiveDisplay:
                 self._shown[identity(finding)] = finding
                 self._output.write(entry_lines(finding if finding.is_new is False else with_changes(finding)))
 
-    def finish(self, report: Report) -> None:
+    def finish(self, report: Report, *, with_health: bool = False) -> None:
         self._amend(report.findings, final=True)
-        self._output.write(report_lines(report, self._shown))
+        self._output.write_report(report, self._shown, with_health=with_health)
 
     def _amend(self, findings: list[Finding], *, final: bool) -> None:
         """Say in one line what has changed about a finding that is already on the screen."""

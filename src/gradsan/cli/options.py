@@ -46,6 +46,7 @@ def _span(_context: click.Context, _option: click.Parameter, value: str | None) 
 watch_steps = click.option(
     "--watch-steps", metavar="A:B", callback=_span, help="Watch steps A to B closely, instead of a sample."
 )
+health = click.option("--health", is_flag=True, help="Also print a table of how each layer trained.")
 fail_on = click.option("--fail-on", type=click.Choice(get_args(FailOn)), help="The least severity that exits with 1.")
 color = click.option("--color", type=click.Choice(get_args(Color)), help="When to use colour (default: auto).")
 

@@ -1,9 +1,13 @@
 """Write to a stream that may be a terminal, a file, or a pipe whose reader has left."""
 
 import os
+from collections.abc import Container
+from dataclasses import replace
 from typing import TextIO
 
 from gradsan.config import Color
+from gradsan.findings.report import Report
+from gradsan.render.terminal import report_lines
 from gradsan.render.text import Line, plain
 
 
@@ -19,6 +23,18 @@ class Output:
             self.write_text(colored(lines) + "\n")
         else:
             self.write_text(plain(lines) + "\n")
+
+    def write_report(self, report: Report, shown: Container[tuple[str, str, int]] = (), *, with_health: bool) -> None:
+        """The health comes after the findings, so that it is on the screen at the end."""
+        table = []
+        if with_health and self._stream is not None:
+            from gradsan.render.health.table import Screen, health_lines
+
+            screen = Screen(is_unicode=self._stream.encoding.lower().startswith("utf"))
+            if self._stream.isatty() and all(size := os.get_terminal_size(self._stream.fileno())):
+                screen = replace(screen, columns=size.columns, lines=size.lines)
+            table = health_lines(report.health, screen)
+        self.write(report_lines(report, shown, table))
 
     def write_text(self, text: str) -> None:
         if self._stream is not None:

@@ -13,18 +13,18 @@ from gradsan.findings.filters import is_selected
 from gradsan.findings.merge import merge_reports
 from gradsan.findings.report import FailOn, Report
 from gradsan.findings.storage import read_report
-from gradsan.render.terminal import report_lines
 from gradsan.settings import Settings
 
 
 @click.command()
 @click.argument("files", metavar="FILE.json...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @report_files.options
+@options.health
 @options.select
 @options.ignore
 @options.fail_on
 @options.color
-def report(files: tuple[Path, ...], fail_on: FailOn | None, **flags: Any) -> int:
+def report(files: tuple[Path, ...], fail_on: FailOn | None, health: bool, **flags: Any) -> int:
     """Show stored reports, merged into one.
 
     Needs neither PyTorch nor the program's source. Exits with 0 unless --fail-on or --baseline is given.
@@ -40,7 +40,7 @@ def report(files: tuple[Path, ...], fail_on: FailOn | None, **flags: Any) -> int
         # The files keep what the run knew from its baseline. Here each finding is told in full, and counts.
         for finding in merged.findings:
             finding.is_new = None
-    Output(sys.stdout, config.color).write(report_lines(merged))
+    Output(sys.stdout, config.color).write_report(merged, with_health=health)
     return int(merged.fails(fail_on or ("never" if reports.baseline is None else config.fail_on)))
 
 

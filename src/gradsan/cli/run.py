@@ -1,6 +1,7 @@
 """`gradsan run`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from gradsan.repair.suggest import with_changes
 
 @click.command(cls=ProgramCommand)
 @files.options
+@options.health
 @options.steps
 @options.every_step
 @options.watch_steps
@@ -30,7 +32,7 @@ from gradsan.repair.suggest import with_changes
 @options.color
 @options.include
 @click.option("--pdb", is_flag=True, help="Open the debugger at the first error.")
-def run(command: list[str], pdb: bool, watch_steps: tuple[int, int] | None, **flags: Any) -> int:
+def run(command: list[str], pdb: bool, health: bool, watch_steps: tuple[int, int] | None, **flags: Any) -> int:
     """Run a program and watch its gradients.
 
     Every Python process that it starts is watched, and the findings go to stderr as one report.
@@ -43,6 +45,8 @@ def run(command: list[str], pdb: bool, watch_steps: tuple[int, int] | None, **fl
     output = Output(sys.stderr, config.color)
     display = LiveDisplay(output, reports.baseline)
     settings = config.settings(pdb=pdb, watch_steps=watch_steps)
+    # A run that shows its health nowhere need not pay for it.
+    settings = replace(settings, health=bool(health or reports.tensorboard or reports.targets.keys() - {"sarif"}))
     folder = Path.cwd()
 
     def for_files(report: Report) -> Report:
@@ -57,5 +61,5 @@ def run(command: list[str], pdb: bool, watch_steps: tuple[int, int] | None, **fl
     for error in errors:
         output.write([remark(f"error: {error}")])
     status = int(report.fails(config.fail_on)) if report.processes and not errors else 2
-    display.finish(report)
+    display.finish(report, with_health=health)
     return report.exit_status or status

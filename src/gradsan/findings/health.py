@@ -1,9 +1,10 @@
 """How each parameter trained, as plain data. These classes are also the schema of a report's `health`."""
 
+import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 # One entry for each of `Health.steps`, or none at all. An entry is None where nothing was measured.
 Series = list[float | None]
@@ -64,6 +65,22 @@ class Health:
     ranks: list[int] = field(default_factory=list)
     # What is left out.
     notes: list[str] = field(default_factory=list)
+
+
+def check_shapes(health: Health) -> None:
+    """Raises ValueError unless the series of a stored report fit its steps."""
+    if not health.steps or health.steps[0] < 0 or health.steps != sorted(set(health.steps)):
+        raise ValueError("the steps of its health are not in order")
+    series: list[Sized] = [*health.losses.values(), *health.learning_rates.values()]
+    series += [getattr(health, name) for name in ("gradient_norm", "unclipped_norm", "loss_scale", "clips", "skipped")]
+    series += [getattr(parameter, name) for parameter in health.parameters for name in MEASURES]
+    if {*map(len, series)} - {0, len(health.steps)} or len(health.clipped) != len(health.clips):
+        raise ValueError("a series of its health does not have one entry for each step")
+
+
+def spelled_out(data: object) -> Any:
+    """As JSON can hold it: dataclasses as objects, and NaN and Inf as strings."""
+    return json.loads(json.dumps(data, default=vars), parse_constant=str)
 
 
 def rounded(number: float | None, digits: int = 4) -> float | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gradsan.findings.divergence import compare_ranks, jobs_of
 from gradsan.findings.filters import silencing_comment
+from gradsan.findings.health_merge import merge_health
 from gradsan.findings.model import Coverage, Finding
 from gradsan.findings.report import Report
 from gradsan.findings.traces import RULE, restored, shortened
@@ -74,4 +75,5 @@ def merge_reports(reports: Sequence[Report]) -> Report:
         hidden_rules=list(dict.fromkeys(rule for report in reports for rule in report.hidden_rules)),
         baselines=list(dict.fromkeys(name for report in reports for name in report.baselines)),
         real_paths={link: real for report in reports for link, real in report.real_paths.items()},
+        health=merge_health([report.health for report in reports if report.health]),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradsan._version import __version__
+from gradsan.findings.health import Health
 from gradsan.findings.model import Coverage, Finding, Place, Severity
 from gradsan.findings.runs import Run
 from gradsan.findings.traces import Trace
@@ -62,6 +63,7 @@ class Report:
     baselines: list[str] = field(default_factory=list)
     # Where the files lie that findings name through a symbolic link.
     real_paths: dict[str, str] = field(default_factory=dict)
+    health: Health | None = None
 
     @property
     def all_runs(self) -> list[Run]:

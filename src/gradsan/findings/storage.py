@@ -3,10 +3,11 @@
 import json
 import os
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from gradsan.common.errors import InputError
+from gradsan.findings.health import Health, check_shapes, spelled_out
 from gradsan.findings.report import FORMAT, Report
 
 
@@ -24,7 +25,9 @@ def check_writable(path: Path) -> None:
 
 
 def write_report(report: Report, path: Path) -> None:
-    write_text(json.dumps(asdict(report), indent=2) + "\n", path)
+    # The health is the last key. With each number on a line of its own, it would be three times as long.
+    rest = json.dumps(asdict(replace(report, health=None)), indent=2).removesuffix("null\n}")
+    write_text(rest + json.dumps(spelled_out(report.health), separators=(",", ":")) + "\n}\n", path)
 
 
 def write_text(text: str, path: Path) -> None:
@@ -60,9 +63,14 @@ def read_report(path: Path) -> Report:
     if number > FORMAT:
         raise InputError(f"{path} has report format {number}, and this gradsan reads format {FORMAT}; upgrade gradsan")
     try:
-        return msgspec.convert(data, Report)
-    except (msgspec.ValidationError, UnicodeError) as error:
+        report = msgspec.convert({**data, "health": None}, Report)
+        if data.get("health") is not None:
+            # Only a lax conversion takes the string "NaN" for a number.
+            report.health = msgspec.convert(data["health"], Health, strict=False)
+            check_shapes(report.health)
+    except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"{path} is a damaged report: {error}") from None
+    return report
 
 
 def is_device(path: Path) -> bool:

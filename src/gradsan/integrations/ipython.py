@@ -33,12 +33,15 @@ class _Extension:
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
 
-        def magic(line: str) -> None:
-            """`%gradsan on` starts a new watch, `%gradsan off` ends it, and `%gradsan report` shows what it found."""
-            action = {"on": self._on, "off": self._off, "report": self._report}.get(line.partition("#")[0].strip())
+        def magic(line: str) -> object:
+            """`on` starts a new watch, `off` ends it, `report` lists its findings, and `health` draws its training."""
+            actions = {"on": self._on, "off": self._off, "report": self._report, "health": self._health}
+            action = actions.get(line.partition("#")[0].strip())
             if action is None:
-                raise _usage_error(f"use `%gradsan on`, `off` or `report`; it is {'on' if self._is_on else 'off'} now")
-            action()
+                raise _usage_error(
+                    f"use `%gradsan on`, `off`, `report` or `health`; it is {'on' if self._is_on else 'off'} now"
+                )
+            return action()
 
         shell.register_magic_function(magic, "line", "gradsan")
 
@@ -77,6 +80,9 @@ class _Extension:
         print(f"gradsan: {found_words(findings)}; {checked_words(coverage)}")
         if coverage.unseen:
             print(f"gradsan: not seen: {'; '.join(coverage.unseen)}")
+
+    def _health(self) -> object:
+        return self._watch and self._watch.health
 
     def _before_traceback(self, *args: Any, **kwargs: Any) -> Any:
         """The error has ended the cell. `post_run_cell` would come too late to add to what is shown."""

@@ -4,6 +4,7 @@ import re
 import threading
 import traceback
 
+from gradsan.findings.health_log import Sample
 from gradsan.findings.model import Finding
 from gradsan.findings.report import Crash
 from gradsan.findings.traces import Trace
@@ -33,6 +34,9 @@ class ProcessWatcher(Watcher):
 
     def shared(self, trace: Trace) -> None:
         self._spool.share(trace)
+
+    def measured(self, sample: Sample) -> None:
+        self._spool.measured(sample)
 
     def explained(self, error: BaseException, findings: list[Finding]) -> None:
         super().explained(error, findings)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from gradsan.common import debug
 from gradsan.findings.divergence import Progress, compare_ranks
 from gradsan.findings.filters import is_selected, silencing_comment
+from gradsan.findings.health import Health
 from gradsan.findings.merge import identity, merge_coverage
 from gradsan.findings.model import Coverage, Finding, Silenced
 from gradsan.findings.report import Report
@@ -41,6 +42,9 @@ class Reporter:
     complete: Callable[[Finding], Finding]
     _divergences: list[Finding] = field(default_factory=list)
     _silenced: list[Silenced] = field(default_factory=list)
+    _health: Health | None = None
+    # A large model's health takes seconds, which a report with a new finding should not wait for.
+    _summing: Chore = field(default_factory=lambda: Chore(0.0))
 
     def compare(self, progress: Progress = "running") -> None:
         try:
@@ -55,15 +59,25 @@ class Reporter:
         for finding in self._divergences:
             self.spool.offer_confirmation(finding)
 
+    def _sum_up_health(self) -> None:
+        try:
+            self._health = self.spool.health()
+        except Exception as error:  # our bug must not cost the findings
+            debug.swallow("summing up the health", error)
+            self.spool.add_problem(f"could not sum up the health: {error!r}")
+
     def findings(self, *, failed: bool | None = None) -> list[Finding]:
         return self.spool.findings(failed=failed, others=self._divergences)
 
     def so_far(self) -> Report:
         """What stands if the supervisor is killed now."""
+        self._summing.is_wanted = True
+        self._summing.run(self._sum_up_health)
         report = self._report(unfinished=True)
         return self._with_findings(report, failed=None)
 
     def final(self, status: int, *, timed_out: bool, unfinished: bool) -> Report:
+        self._sum_up_health()
         report = self._report(unfinished=unfinished)
         report.exit_status, report.timed_out = status, timed_out
         self.compare("ended" if report.is_whole_run else "cut short")
@@ -86,6 +100,7 @@ class Reporter:
             processes=processes,
             problems=self.spool.problems,
             traces=shortened(self.spool.traces()),
+            health=self._health,
         )
 
 

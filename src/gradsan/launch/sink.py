@@ -5,8 +5,9 @@ import os
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+from gradsan.findings.health_log import Label, Sample
 from gradsan.findings.model import Coverage, Finding
 from gradsan.findings.report import Crash
 from gradsan.findings.traces import Trace
@@ -21,6 +22,8 @@ class SpoolSink:
         self._folder = folder
         self._pid = 0
         self._path = ""
+        # With the id of the process that has written them.
+        self._labels: set[tuple[int, Label]] = set()
 
     def publish(self, key: str, finding: Finding, *, if_fatal: bool = False) -> None:
         self._append(key=key, finding=finding, if_fatal=if_fatal)
@@ -36,6 +39,12 @@ class SpoolSink:
 
     def share(self, trace: Trace) -> None:
         self._append(trace=trace)
+
+    def measured(self, sample: Sample) -> None:
+        pid = os.getpid()
+        new = [label for label in sample.labels if (pid, label) not in self._labels]
+        self._labels.update((pid, label) for label in new)
+        self._append(sample=replace(sample, labels=new))
 
     def wait_until_shown(self) -> None:
         """The supervisor removes this file once it has printed what came before it."""

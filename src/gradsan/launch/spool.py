@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gradsan.findings.health import Health
+from gradsan.findings.health_log import HealthLog, Sample
+from gradsan.findings.health_merge import merge_health
 from gradsan.findings.merge import merge_findings
 from gradsan.findings.model import Coverage, Finding
 from gradsan.findings.report import Crash, Process
@@ -14,13 +17,14 @@ from gradsan.findings.traces import Trace
 
 @dataclass
 class _Record:
-    """One line: coverage, a crash, news of a trace, a finding under its key, or a key alone to withdraw it."""
+    """One line: coverage, a crash, news of a trace, a sample, a finding under its key, or a key to withdraw."""
 
     pid: int
     rank: int | None
     coverage: Coverage | None = None
     crash: Crash | None = None
     trace: Trace | None = None
+    sample: Sample | None = None
     key: str = ""
     finding: Finding | None = None
     if_fatal: bool = False
@@ -33,6 +37,7 @@ class _Stream:
     records: dict[str, _Record] = field(default_factory=dict)
     # One for each default group that the process has been in.
     traces: list[Trace] = field(default_factory=list)
+    log: HealthLog = field(default_factory=HealthLog)
 
 
 class Spool:
@@ -65,6 +70,19 @@ class Spool:
             starts[key := (trace.job, trace.world, trace.rank)] += 1
             traces.append(replace(trace, job=f"{trace.job}#{starts[key]}"))
         return sorted(traces, key=lambda trace: (trace.job, trace.rank))
+
+    def health(self) -> Health | None:
+        parts: list[Health] = []
+        streams = [(each.process.rank, each.log) for each in self._streams.values() if each.process]
+        # What the ranks so far have given, so that a replica's series need not be unpacked.
+        ranks, given = set(), set[tuple[str, int]]()
+        for rank, log in sorted(streams, key=lambda pair: (pair[0] is None, -pair[1].last_step, pair[0])):
+            is_new_rank = rank is not None and rank not in ranks
+            parts.append(part := log.health(without=given if is_new_rank else ()))
+            part.ranks = [] if rank is None else [rank]
+            ranks.add(rank)
+            given.update((each.name, each.shards[0]) for each in part.parameters if is_new_rank)
+        return merge_health(parts)
 
     def findings(self, *, failed: bool | None, others: Iterable[Finding] = ()) -> list[Finding]:
         """The merged findings. `failed` is None while the program runs: what depends on its end is left out."""
@@ -126,6 +144,8 @@ class Spool:
                 stream.traces.append(record.trace)
             elif stream.traces:
                 stream.traces[-1].extend(record.trace)
+        elif record.sample is not None:
+            stream.log.add(record.sample)
         elif record.finding is None:
             stream.records.pop(record.key, None)
         else:

@@ -356,6 +356,10 @@ def overflows_of(scaler: Any, optimizer: Any) -> list[Any]:
     return list(state.get("found_inf_per_device", {}).values())
 
 
+def is_traced_module(module: Any) -> bool:
+    return isinstance(module, torch.fx.GraphModule) or type(module).__name__ == "FakeRootModule"
+
+
 def without_wrappers(path: str) -> str:
     """A parameter's path, less what compiling, checkpointing and sharding have put into it."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)

@@ -9,8 +9,8 @@ from gradsan.render.captions import group_caption, node_caption, saved_words
 from gradsan.render.folding import Group, fold, sound_edges
 from gradsan.render.text import harmless, short_path
 
-_PARTS = ("dom", "model", "drawing", "camera", "gestures", "cursor")
-SCRIPTS = (*layout.SCRIPTS, *(f"graph-{part}.js" for part in _PARTS), "graph.js")
+_PARTS = ("model", "drawing", "camera", "gestures", "cursor")
+SCRIPTS = ("dom.js", *layout.SCRIPTS, *(f"graph-{part}.js" for part in _PARTS), "graph.js")
 _BOXES_AT_FIRST = 40
 # In a larger graph, the innermost modules start folded.
 _SMALL = 12

@@ -1,15 +1,18 @@
-"""A report or a graph as one page that needs no network."""
+"""A report, a graph or a run's health as one page that needs no network."""
 
+import html
 import shlex
 
 from markupsafe import Markup
 
 from gradsan.findings.graph import GraphData
+from gradsan.findings.health import Health
 from gradsan.findings.model import Event, Finding, Place
 from gradsan.findings.report import Report
 from gradsan.render.anchors import anchors
 from gradsan.render.excerpt import location, rows_of, underlined
 from gradsan.render.graph_view import SCRIPTS, graph_view
+from gradsan.render.health import view
 from gradsan.render.no_graph import why_no_graph
 from gradsan.render.scope import facts
 from gradsan.render.templates import asset, template
@@ -21,6 +24,8 @@ from gradsan.render.verdict import command_words, program_name, verdict
 def page(report: Report) -> str:
     outcome = verdict(report)
     steps = [finding.step for finding in report.findings if finding.step is not None]
+    links = anchors(report.findings)
+    marked = list(zip(links, report.findings, strict=True))
     return _render(
         title=" \N{MIDDLE DOT} ".join(filter(None, [program_name(report.command), outcome.headline, "gradsan"])),
         report=report,
@@ -28,7 +33,9 @@ def page(report: Report) -> str:
         full_command=shlex.join(report.command),
         verdict=outcome,
         facts=facts(report),
-        anchors=anchors(report.findings),
+        anchors=links,
+        health=report.health and view.health_view(report.health, report.coverage.steps, marked),
+        has_alarms=any(finding.severity != "note" and finding.is_new is not False for finding in report.findings),
         why_no_graph=why_no_graph,
         last_step=max([*steps, report.coverage.steps - 1, 0]),
         graphs={
@@ -40,13 +47,24 @@ def page(report: Report) -> str:
 
 
 def graph_page(graph: GraphData) -> str:
-    return _render(title="gradsan graph", report=None, graphs={"0": graph_view(graph, [])})
+    return _render(title="gradsan graph", report=None, graphs={"0": graph_view(graph, [])}, health=None)
+
+
+def health_page(health: Health) -> str:
+    return _render(title="gradsan health", report=None, graphs={}, health=view.health_view(health, 0))
+
+
+def in_frame(page: str, title: str, height: int) -> str:
+    """For a notebook, which the page's scripts and styles must not touch."""
+    style = f"width:100%;height:{height}px;border:0"
+    return f'<iframe title="{title}" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 def _render(**values: object) -> str:
-    scripts = SCRIPTS if values["graphs"] else ()
+    scripts = dict.fromkeys(SCRIPTS * bool(values["graphs"]) + view.SCRIPTS * bool(values["health"]))
+    styles = ("page.css", "graph.css", *view.STYLES * bool(values["health"]))
     return template("page.html").render(
-        style=Markup(asset("page.css") + asset("graph.css")),
+        style=Markup("".join(map(asset, styles))),
         scripts=[Markup(asset(name)) for name in scripts],
         story=_story,
         excerpt=_excerpt,

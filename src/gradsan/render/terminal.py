@@ -1,6 +1,6 @@
 """Findings and reports as terminal text."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from gradsan.common.units import counted
 from gradsan.findings.merge import identity
@@ -54,10 +54,10 @@ def entry_lines(finding: Finding) -> list[Line]:
     return finding_lines(finding) + ([] if _takes_one_line(finding) else [[]])
 
 
-def report_lines(report: Report, shown: Container[tuple[str, str, int]] = ()) -> list[Line]:
-    """Every finding whose identity is not among those already `shown`, then the summary."""
+def report_lines(report: Report, shown: Container[tuple[str, str, int]] = (), table: Sequence[Line] = ()) -> list[Line]:
+    """Every finding whose identity is not among those already `shown`, then the table and the summary."""
     lines = [line for finding in report.findings if identity(finding) not in shown for line in entry_lines(finding)]
-    return lines + [remark(problem) for problem in report.problems] + summary_lines(report)
+    return [*lines, *table] + [remark(problem) for problem in report.problems] + summary_lines(report)
 
 
 def summary_lines(report: Report) -> list[Line]:

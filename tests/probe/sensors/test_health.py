@@ -14,6 +14,7 @@ from direct_health import Direct, assert_agrees
 from torch import nn
 
 import gradsan
+from gradsan.findings.health import MEASURES
 from gradsan.session.schedule import FIRST_STEPS
 
 STEPS = 2 * FIRST_STEPS + 2
@@ -250,9 +251,10 @@ def test_a_scaler_with_accumulation(name):
     assert sum(health.skipped) == len(overflows)
     assert (list(health.losses.values()), health.loss_scale) == ([sampled(health, losses)], sampled(health, scales))
     if name == "fused":
-        direct[20] = {name: {"update": None, "lost": None} for name in direct[20]}
-        assert not math.isfinite(health.gradient_norm.pop(at := health.steps.index(20)))
-        for series in (health.steps, *(each for p in health.parameters for each in list(vars(p).values())[-5:])):
+        at = health.steps.index(20)
+        assert not math.isfinite(health.gradient_norm.pop(at))
+        assert {(p.update[at], p.lost[at]) for p in health.parameters} == {(None, None)}
+        for series in (health.steps, *(getattr(p, name) for p in health.parameters for name in MEASURES)):
             del series[at]
     assert_agrees(health, direct)
 

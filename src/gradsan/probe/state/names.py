@@ -96,8 +96,13 @@ class Names:
         named = [m for m in modules if id(m) in variables and id(m) in children and _members(m, MODULES)]
         pending = [(module, variables[id(module)]) for module in roots if id(module) in variables]
         pending += [(module, variables[id(module)]) for module in named]
-        pending += [(module, self._assigned_name(module, kinds)) for module in roots if id(module) not in variables]
+        unnamed = [(module, self._assigned_name(module, kinds)) for module in roots if id(module) not in variables]
         self._paths = {}
+        self._add_paths(pending + [pair for pair in unnamed if not private.is_traced_module(pair[0])], kinds)
+        # The compiler's graphs hold the model's parameters too, under names of their own.
+        self._add_paths(unnamed, kinds)
+
+    def _add_paths(self, pending: list[tuple[Any, str]], kinds: set[type]) -> None:
         for thing, path in pending:
             if id(thing) not in self._paths:
                 self._paths[id(thing)] = Handle(thing), path

@@ -40,7 +40,7 @@ class HealthSection {
     const layer = this.run.layers[this.select.selectedIndex];
     const states = layer.states.map(([step, state], at) => (at ? `${state} from step ${step.toLocaleString("en")}` : state));
     const history = states.length > 4 ? `${layer.state}, with ${states.length - 1} changes of state` : states.join(", then ");
-    const facts = [history, ...layer.parameters.map((parameter) => this.factsOf(parameter))];
+    const facts = [`${layer.name}: ${history}`, ...layer.parameters.map((parameter) => this.factsOf(parameter))];
     this.element.querySelector(".facts").replaceChildren(...facts.map((text) => tag("p", {}, text)));
     for (const chart of this.charts.splice(0)) chart.remove();
     const holder = this.element.querySelector(".charts");

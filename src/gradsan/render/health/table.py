@@ -38,7 +38,7 @@ def health_lines(health: Health | None, screen: Screen) -> list[Line]:
     for each in outliers[:_MOST_OUTLIERS]:
         names = _fitted(each.names, max(screen.columns - len(each.fact) - 4, 16), keeps_end=True).rstrip()
         lines.append([("! ", "warning"), (names, "headline"), (f": {each.fact}", "")])
-    lines += [[], *_curve_lines(health)]
+    lines += [[], *_curve_lines(health, _LONG_TREND if screen.columns >= _WIDE else _TREND)]
     footer: list[Line] = [[(text, "secondary")] for text in remarks_on(health)]
     if layers:
         about = f"{counted(len(health.steps), 'sample')} of steps {health.steps[0]:,} to {health.steps[-1]:,}"
@@ -50,14 +50,14 @@ def health_lines(health: Health | None, screen: Screen) -> list[Line]:
     return lines if screen.is_unicode else [[(t.translate(_TO_ASCII), role) for t, role in line] for line in lines]
 
 
-def _curve_lines(health: Health) -> Iterator[Line]:
+def _curve_lines(health: Health, length: int) -> Iterator[Line]:
     for curve in curves_of(health):
         shown = list(curve.lines.items())[: 1 if curve.is_logarithmic else _MOST_LINES_A_CURVE] or [("", [])]
         for at, (name, series) in enumerate(shown):
-            more = len(curve.lines) - len(shown) if at and not curve.is_logarithmic else 0
-            words = [name * (len(curve.lines) > 1), f"and {more} more" * bool(more), curve.remark * (not at)]
-            bars = trend(series, health.steps, _LONG_TREND, is_logarithmic=curve.is_logarithmic)
-            title, course = f"  {curve.title * (not at):<15}", f"  {course_words(series):<20} "
+            more = len(curve.lines) - len(shown) if at else 0
+            words = [name * (len(shown) > 1), f"and {more} more" * bool(more), curve.remark * (not at)]
+            bars = trend(series, health.steps, length, is_logarithmic=curve.is_logarithmic)
+            title, course = f"  {curve.title * (not at):<15}", f"  {course_words(series):<18} "
             yield [(title, "headline"), (bars, "secondary"), (course + "; ".join(filter(None, words)), "")]
 
 

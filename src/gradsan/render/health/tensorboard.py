@@ -21,7 +21,9 @@ def prepare(folder: Path) -> None:
         raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
 
 
-def write_events(health: Health, folder: Path) -> None:
+def write_events(health: Health | None, folder: Path) -> None:
+    if health is None:
+        return
     from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
     from tensorboard.summary.writer.event_file_writer import EventFileWriter  # type: ignore[import-untyped]
 

@@ -1,17 +1,15 @@
 """What a page needs to draw a run's health."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 
-from gradsan.findings.health import Health, ParameterHealth, rounded
+from gradsan.findings.health import Health, ParameterHealth, rounded, spelled_out
 from gradsan.findings.model import Finding
 from gradsan.render.health.layers import Layer, layers_of
 from gradsan.render.health.outliers import find_outliers, headline, is_mostly_skipped
 from gradsan.render.health.totals import course_words, curves_of, remarks_on
 from gradsan.render.text import harmless
 
-SCRIPTS = ("uplot.min.js", "health_charts.js", "health_map.js", "health.js")
+SCRIPTS = ("dom.js", "uplot.min.js", "health-charts.js", "health-map.js", "health.js")
 STYLES = ("uplot.min.css", "health.css")
 _DRAWN = ("gradient_norm", "update", "zeros", "lost")
 
@@ -26,7 +24,7 @@ def health_view(health: Health, steps: int, findings: Sequence[tuple[str, Findin
     data = {
         "steps": health.steps,
         "end": end,
-        "curves": list(map(asdict, curves)),
+        "curves": curves,
         "rates": health.learning_rates,
         "layers": list(map(_layer, layers)),
         "marks": [[finding.step, finding.severity] for _, finding in marks],
@@ -41,8 +39,7 @@ def health_view(health: Health, steps: int, findings: Sequence[tuple[str, Findin
         "samples": len(health.steps),
         "end": end,
         "remarks": remarks_on(health),
-        # JSON has no NaN.
-        "data": json.loads(json.dumps(data), parse_constant=str),
+        "data": spelled_out(data),
     }
 
 

@@ -45,7 +45,7 @@ class LineChart {
     this.observer = new ResizeObserver(() => this.plot.setSize({ width: holder.clientWidth, height: holder.clientHeight }));
     this.observer.observe(holder);
     const names = lines.slice(0, LINE_COLOURS.length).flatMap(([name], at) => [swatch(`var(${LINE_COLOURS[at]})`), name]);
-    if (lines.length > 1) figure.append(tag("p", { class: "lines" }, ...names));
+    if (lines.length > 1) holder.after(tag("p", { class: "lines" }, ...names));
   }
 
   static WHOLE = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
@@ -53,8 +53,9 @@ class LineChart {
   static range(low, high, isLogarithmic) {
     if (low == null) return [0, 1];
     if (isLogarithmic) return [Math.floor(low - 0.01), Math.ceil(high + 0.01)];
-    const [bottom, top] = [Math.min(low, 0), Math.max(high, 0)];
-    return bottom === top ? [0, 1] : [bottom * 1.1, top * 1.1];
+    // Noise of a few percent should look flat.
+    const margin = 0.05 * Math.max(Math.abs(low), Math.abs(high));
+    return margin ? [low < 0 ? low - margin : Math.max(low - margin, 0), high + margin] : [0, 1];
   }
 
   // A dashed line at each finding, and a red foot where a value is not finite.

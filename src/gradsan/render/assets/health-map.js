@@ -60,17 +60,16 @@ class HeatMap {
     this.draw();
   }
 
-  // The colours of updates mean the same in every run. Gradients span six decades at least, so an even run looks even.
+  // The colours of updates mean the same in every run. Gradients span the top six decades, so an even run looks even.
   scale() {
     if (isShare(this.measure)) return { ends: ["100%", "0%"], level: (share) => 1 - share };
     let low = -8, high = -1;
     if (this.measure === "gradient_norm") {
       const norms = this.run.layers.flatMap((layer) => seriesOf(layer, this.measure)).filter((norm) => typeof norm === "number" && norm > 0);
-      const sorted = Float64Array.from(norms, Math.log10).sort(), quantile = (share) => sorted[Math.floor(share * (sorted.length - 1))] ?? 0;
-      high = Math.ceil(quantile(0.99));
-      low = Math.min(Math.floor(quantile(0.01)), high - 6);
+      high = Math.ceil(Float64Array.from(norms, Math.log10).sort()[Math.floor(0.99 * norms.length)] ?? 0);
+      low = high - 6;
     }
-    return { ends: [low, high].map((power) => numberWords(10 ** power)), level: (value) => (Math.log10(value) - low) / (high - low) };
+    return { ends: [`${numberWords(10 ** low)} or less`, numberWords(10 ** high)], level: (value) => (Math.log10(value) - low) / (high - low) };
   }
 
   // A number, the name of a state, or null. An optimizer may have had no turn in a column, and keeps its last value.
@@ -112,11 +111,22 @@ class HeatMap {
         pen.fillRect(edges[at], top, edges[at + 1] - edges[at], thickness);
       });
     }
+    this.drawStates(pen);
     this.drawLabels(pen);
     this.drawAxis(pen, height);
     const ramp = tag("i", { class: "ramp", style: `background:linear-gradient(90deg,${RAMP.map((colour) => `rgb(${colour})`)})` });
     const states = [...met].map((state) => tag("span", {}, swatch(colours[state]), state));
     this.element.querySelector(".key").replaceChildren(ends[0], ramp, ends[1], ...states);
+  }
+
+  // A colour alone would send the reader to the key.
+  drawStates(pen) {
+    Object.assign(pen, { textAlign: "right", textBaseline: "middle", fillStyle: colourOf("--card") });
+    for (const { layer, top, bottom } of this.rows) {
+      const [since, state] = layer.states.at(-1) ?? [];
+      const fits = bottom - top >= HeatMap.TEXT && this.xOf(since) < this.width - 130;
+      if (fits && state !== "trained" && state !== "frozen") pen.fillText(state, this.width - 8, (top + bottom) / 2);
+    }
   }
 
   // Where rows are thinner than text, the picked one is named first, and others as far as they fit.

@@ -54,6 +54,7 @@ def test_what_stands_out_comes_first(measures, fact):
         {"net.decayed.weight": {"update": lambda step: 1e-3 if step < 50 else 1e-7}},
         {"net.lora_B.weight": {"update": lambda step: 1 / (1 + step)}},
         {"net.lora_A.weight": {"gradient_norm": lambda step: 1e-9 if step < 2 else 1}},
+        {"net.converged.weight": {"lost": lambda step: step > 70}},
         {"net.embed.weight": {"zeros": 0.999}},
         {"critic.weight": {"gradient_norm": 1e-6}},
     ],
@@ -64,6 +65,13 @@ def test_what_is_usual_does_not(parameters):
     for bias in (each for each in health.parameters if each.name.endswith("bias")):
         bias.size = 10
     assert table(health).splitlines()[0] == "gradsan: health: all 4 layers train; none stands out"
+
+
+def test_a_teacher_is_no_outlier():
+    health = made_up(layers("net.{}", 1) | layers("teacher.{}", 3, state="in no optimizer"))
+    assert table(health).startswith(
+        "gradsan: health: 1 of 4 layers trains (25% of the weights); the rest are fixed\n\n"
+    )
 
 
 def test_a_scaler_that_skips_most_steps_is_the_headline():

@@ -274,6 +274,67 @@ def test_optimizers_that_take_turns_are_all_sampled():
     assert [rates[-1] for rates in health.learning_rates.values()] == [0.1, 0.2]
 
 
+def test_the_loss_leaves_out_passes_whose_gradients_are_cleared():
+    losses = []
+    with gradsan.watch() as watcher:
+        model = small()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(STEPS):
+            noise = torch.zeros(2, 4, requires_grad=True)
+            model(noise).sum().backward()
+            noise.data += noise.grad.sign()
+            optimizer.zero_grad()
+            (loss := model(noise.detach()).square().mean()).backward()
+            optimizer.step()
+            losses.append(loss.item())
+    health = watcher.health
+    assert (health.losses, len(health.parameters)) == ({"SGD": sampled(health, losses)}, 6)
+
+
+def test_optimizers_that_step_inside_backward():
+    with gradsan.watch() as watcher:
+        model, direct = small(), Direct()
+        optimizers = {p: torch.optim.SGD([p], 0.1) for p in model.parameters()}
+        for p in optimizers:
+            p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
+        for _ in range(20):
+            model.zero_grad()
+            old = copy.deepcopy(model.state_dict())
+            loss_of(model).backward()
+            new = copy.deepcopy(model.state_dict())
+            model.load_state_dict(old)
+            direct.before(model)
+            model.load_state_dict(new)
+            direct.after()
+    assert watcher.health.steps[-1] == 16
+    assert_agrees(watcher.health, direct)
+
+
+def test_an_expert_whose_turn_comes_between_samples_is_trained():
+    with gradsan.watch() as watcher:
+        experts = nn.ModuleList(small() for _ in range(3))
+        optimizer = torch.optim.SGD(experts.parameters(), 0.1)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            loss_of(experts[step % 2]).backward()
+            optimizer.step()
+    assert [state for name, state in states(watcher.health).items() if "3.bias" in name] == [
+        "trained",
+        "trained",
+        "idle",
+    ]
+
+
+def test_twins_and_plain_tensors_have_names_of_their_own():
+    with gradsan.watch() as watcher:
+        pair = [nn.Linear(4, 3, bias=False), nn.Linear(4, 3, bias=False)]
+        shift = torch.zeros((), requires_grad=True)
+        optimizer = torch.optim.SGD([pair[0].weight, pair[1].weight, shift], 0.1)
+        (loss_of(pair[0]) + loss_of(pair[1]) + shift).backward()
+        optimizer.step()
+    assert [each.name for each in watcher.health.parameters] == ["pair.weight", "pair #2.weight", "shift"]
+
+
 def test_a_closure_gives_the_loss_before_the_step():
     with gradsan.watch() as watcher:
         model, x = small(), torch.randn(8, 4)
@@ -304,7 +365,7 @@ def test_it_is_plain_data_while_the_watch_runs():
     with gradsan.watch() as watcher:
         assert (watcher.health.steps, watcher.health._repr_html_()) == ([], None)
         model = small()
-        train(model, torch.optim.SGD(model.parameters(), 0.1), 65)
+        train(model, torch.optim.SGD(model.parameters(), 0.01), 65)
         data = json.loads(json.dumps(dataclasses.asdict(watcher.health)))
     assert (data["steps"][-1], data["parameters"][0]["description"]) == (64, "float32[8, 4]")
     assert str(watcher.health).startswith("gradsan: health: all 3 layers train")

@@ -1,7 +1,7 @@
 """Knows which parameters belong to the training, what they are called, and why one has no gradient."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -17,6 +17,7 @@ from gradsan.probe.state.names import Names
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors, describe, groups_of
 from gradsan.probe.state.threads import Threads
+from gradsan.source.syntax import innermost
 
 MOST_PARAMETERS = 20_000
 
@@ -36,6 +37,7 @@ class Roster:
     _followed: dict[Stack, int] = field(default_factory=dict)
     # The outermost modules that have a part in the training.
     _models: set[str] = field(default_factory=set)
+    _versions: weakref.WeakKeyDictionary[Leaf, int] = field(default_factory=weakref.WeakKeyDictionary)
     _optimizers: weakref.WeakKeyDictionary[object, str] = field(default_factory=weakref.WeakKeyDictionary)
 
     def follow(self, backward: Backward) -> None:
@@ -43,10 +45,11 @@ class Roster:
         if self._followed.get(backward.stack) == len(backward.reached):
             return
         self._followed[backward.stack], reached = len(backward.reached), set(backward.reached)
+        is_selective = bool(backward.inputs) or not backward.accumulates
         for call in sorted(ancestors(backward.roots), key=lambda call: call.clock):
             for source in call.inputs:
                 if (leaf := source.leaf) is not None and (leaf.is_parameter or leaf.optimizers or leaf in reached):
-                    self._used[leaf] = leaf in reached or not backward.accumulates
+                    self._used[leaf] = leaf in reached or is_selective
 
     def members(self, optimizer: Optimizer | None, *, with_others: bool) -> dict[Leaf, Label]:
         """The optimizer's parameters, and perhaps those that no optimizer steps."""
@@ -54,8 +57,9 @@ class Roster:
         if with_others:
             own = set(leaves)
             leaves += [leaf for leaf in list(self.history.leaves.values()) if leaf not in own and self._is_other(leaf)]
-        if new := [leaf for leaf in leaves if self._is_new(leaf)]:
-            self._enrol(new)
+        if any(map(self._is_new, leaves)):
+            # Finding names takes a scan of the heap, so it is done for all optimizers at once.
+            self._enrol(list(filter(self._is_new, dict.fromkeys([*leaves, *self.history.held_leaves()]))))
         labels = {leaf: label for leaf in leaves if (label := self._labels.get(leaf))}
         if optimizer is not None:
             self._note_groups(optimizer, labels)
@@ -66,7 +70,9 @@ class Roster:
         return is_wanted and len(self._holders) < MOST_PARAMETERS
 
     def _is_other(self, leaf: Leaf) -> bool:
-        if leaf.tensor() is None or not (leaf.is_parameter or leaf.applied) or self.threads.is_foreign(leaf):
+        # Beside an optimizer, a plain leaf that is updated by hand is an input under attack, or the like.
+        is_weight = leaf.is_parameter or (leaf.applied and not self.history.optimizers)
+        if leaf.tensor() is None or not is_weight or self.threads.is_foreign(leaf):
             return False
         return not any(each.has_stepped and each.live() is not None for each in leaf.optimizers)
 
@@ -80,7 +86,7 @@ class Roster:
         ordered |= dict.fromkeys(sorted(leaves, key=lambda leaf: leaf.made_clock))
         # The names that findings share would keep what they learn this early.
         found = Names(self.stacks, self.tensors).of_leaves(leaves)
-        names = {leaf: private.without_wrappers(found.get(leaf, "unnamed")) for leaf in ordered}
+        names = {leaf: private.without_wrappers(found.get(leaf) or _assigned_name(leaf)) for leaf in ordered}
         self._models.update(names[leaf].partition(".")[0] for leaf in found if self._takes_part(leaf))
         for leaf, name in names.items():
             is_member = self._takes_part(leaf) or name.partition(".")[0] in self._models
@@ -91,7 +97,8 @@ class Roster:
         tensor = leaf.tensor()
         if tensor is None or len(self._holders) >= MOST_PARAMETERS:
             return None
-        name = next(filter(self._is_free, (name + f" #{turn}" * (turn > 1) for turn in count(1))))
+        root, dot, rest = name.partition(".")
+        name = next(filter(self._is_free, (each + dot + rest for each in _numbered(root))))
         number = self._holders[name][0] if name in self._holders else len(self._holders)
         self._holders[name] = number, weakref.ref(leaf)
         size = 0 if is_lazy(tensor) else private.local_part(tensor).numel()
@@ -110,22 +117,34 @@ class Roster:
     def name_of(self, optimizer: Optimizer) -> str:
         live = optimizer.live()
         if live not in self._optimizers:
-            names = (optimizer.name + f" #{turn}" * (turn > 1) for turn in count(1))
             taken = set(self._optimizers.values())
-            self._optimizers[live] = next(name for name in names if name not in taken)
+            self._optimizers[live] = next(name for name in _numbered(optimizer.name) if name not in taken)
         return self._optimizers[live]
 
     def groups_of(self, optimizer: Optimizer) -> list[str]:
         name = self.name_of(optimizer)
         return [name + f", group {at}" * bool(at) for at in range(len(groups_of(optimizer.live())))]
 
-    def states_of(self, leaf: Leaf) -> tuple[State, State]:
-        """The leaf's state if it has a gradient that is not all zeros, and if it has none."""
+    def states_of(self, leaf: Leaf, has_gradient: bool) -> tuple[State, State]:
+        """The leaf's state if it has a gradient that is not all zeros, and otherwise. Ask once for each sample."""
         tensor, by_hand = leaf.tensor(), leaf.applied is not None and isinstance(leaf.applied.by, StackEntry)
         if tensor is None or not tensor.requires_grad:
             # An optimizer goes on applying a gradient that was never cleared.
             return "trained" if leaf.optimizers else "frozen", "frozen"
         if self.history.optimizers and not (leaf.optimizers or by_hand):
             return "in no optimizer", "in no optimizer"
+        # An expert may have had its turn between two samples.
+        version = private.version_of(tensor)
+        before, self._versions[leaf] = self._versions.get(leaf, version), version
+        if not has_gradient and leaf.grad_clock and version != before:
+            return "trained", "trained"
         is_stepped = by_hand or not leaf.optimizers or any(each.has_stepped for each in leaf.optimizers)
         return "trained" if is_stepped else "idle", "idle" if self._used.get(leaf, True) else "cut off"
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return (name + f" #{turn}" * (turn > 1) for turn in count(1))
+
+
+def _assigned_name(leaf: Leaf) -> str:
+    return (innermost(leaf.made_at).assigned_name() if leaf.made_at else None) or "unnamed"

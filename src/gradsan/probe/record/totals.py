@@ -1,6 +1,7 @@
 """Follows what holds for a whole step: its loss, its clip and its scaler."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 
 from gradsan.findings.health_log import Sample
-from gradsan.history.values import Stack
+from gradsan.history.tracing import passes_in
+from gradsan.history.values import Optimizer, Stack
 from gradsan.probe import private, private_distributed
 from gradsan.probe.read.readings import Readings
 from gradsan.probe.read.tallies import Tally, copy_of_number, exceeds, is_capped
@@ -25,8 +27,8 @@ class _Step(threading.local):
         self.forget()
 
     def forget(self) -> None:
-        # Each loss, followed by its scale or None.
-        self.losses: list[Any] = []
+        # Each call of backward, its loss, and its scale or None.
+        self.losses: list[tuple[Stack, Any, Any]] = []
         self.scale: Any = None
         self.is_scaled = False
         self.norm: Any = None
@@ -39,6 +41,8 @@ class Totals:
     # Whether the step under way may be sampled.
     is_wanted: Callable[[], bool] = lambda: False
     _step: _Step = field(default_factory=_Step)
+    # The calls of backward whose gradients each optimizer has applied. Only close steps show which are cleared.
+    _applied: weakref.WeakKeyDictionary[Any, set[Stack]] = field(default_factory=weakref.WeakKeyDictionary)
     _clips: Tally = field(default_factory=Tally)
     _skips: Tally = field(default_factory=Tally)
 
@@ -61,9 +65,10 @@ class Totals:
         # If it has skipped, no update has taken them.
         self._step.forget()
 
-    def add_loss(self, roots: Any) -> None:
+    def add_loss(self, stack: Stack, roots: Any) -> None:
         for root in roots if len(self._step.losses) < _MOST_PASSES else ():
-            self._step.losses += [copy_of_number(_whole(root)), self._step.scale if self._step.is_scaled else None]
+            scale = self._step.scale if self._step.is_scaled else None
+            self._step.losses.append((stack, copy_of_number(_whole(root)), scale))
         self._step.is_scaled = False
 
     def clipped_values(self, gradients: list[Any], limit: float) -> None:
@@ -77,9 +82,15 @@ class Totals:
     def forget_step(self) -> None:
         self._step.forget()
 
-    def fill(self, sample: Sample, optimizer: Any, groups: list[str]) -> None:
+    def note_passes(self, optimizer: Optimizer) -> None:
+        self._applied.setdefault(optimizer.live(), set()).update(each.stack for each in passes_in(optimizer.leaves))
+
+    def fill(self, sample: Sample, record: Optimizer | None, groups: list[str]) -> None:
         """The sample has this step's numbers after the next wait."""
-        self.readings.ask([self._step.norm, self._step.scale, *self._step.losses], _note_step, sample)
+        optimizer = record and record.live()
+        applied = self._applied.get(optimizer) if record else None
+        losses = [each for stack, *pair in self._step.losses if not applied or stack in applied for each in pair]
+        self.readings.ask([self._step.norm, self._step.scale, *losses], _note_step, sample)
         rates = {name: group.get("lr") for name, group in zip(groups, groups_of(optimizer), strict=True)}
         sample.rates = {name: float(rate) for name, rate in rates.items() if isinstance(rate, int | float)}
         tensors = {name: copy_of_number(rate) for name, rate in rates.items() if isinstance(rate, torch.Tensor)}

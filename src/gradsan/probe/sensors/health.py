@@ -65,6 +65,9 @@ class HealthSamples(Sensor):
     _column: int = -1
     _next: int = 0
     _least_stride: int = 1
+    # Optimizers that step inside backward end no step, so here such a pass counts as one.
+    _inner_steps: int = 0
+    _has_stepped_inside: bool = False
     # The optimizers that were sampled since, and those of the column before that were not.
     _sampled: set[Optimizer | None] = field(default_factory=set)
     _awaited: set[Optimizer | None] = field(default_factory=set)
@@ -75,7 +78,7 @@ class HealthSamples(Sensor):
         self.totals.install()
 
     def _is_wanted(self) -> bool:
-        step = self.history.step
+        step = self.history.step + self._inner_steps
         if step >= self._next:
             self._count()
             stride = max(stride_at(step), self._least_stride)
@@ -94,12 +97,15 @@ class HealthSamples(Sensor):
             return
         if backward.is_close and self.tier.has_seen_whole_step:
             self.roster.follow(backward)
+        if self._has_stepped_inside:
+            self._inner_steps, self._has_stepped_inside = self._inner_steps + 1, False
+            return
         if not backward.accumulates:
             return
         if None in self._open:
             self._end(None)
         if self._is_wanted():
-            self.totals.add_loss(roots)
+            self.totals.add_loss(backward.stack, roots)
             # With no optimizer, the pass is the step, and its update comes before the next one ends.
             if not self.history.optimizers:
                 self._begin(None)
@@ -114,7 +120,8 @@ class HealthSamples(Sensor):
             self.totals.clipped_values(list(map(gradient_of, leaves)), limit)
 
     def stepping(self, update: Update) -> None:
-        if self.history.step >= self._next or update.optimizer not in self._sampled:
+        self._has_stepped_inside = bool(self.threads.passes) and self.threads.running_pass is not None
+        if self.history.step + self._inner_steps >= self._next or update.optimizer not in self._sampled:
             with private.without_overrides():
                 self._is_wanted()
                 self._begin(update.optimizer)
@@ -134,7 +141,7 @@ class HealthSamples(Sensor):
         self.readings.wait()
 
     def _begin(self, optimizer: Optimizer | None) -> None:
-        is_first = not self._sampled
+        is_first = not (self._sampled or self._has_stepped_inside)
         self._sampled.add(optimizer)
         self._awaited.discard(optimizer)
         if not private.may_read_values():
@@ -145,13 +152,20 @@ class HealthSamples(Sensor):
             self.outlet.unseen(f"the health of parameters after the first {MOST_PARAMETERS:,}")
         live, held = optimizer and optimizer.live(), set(optimizer.leaves if optimizer else ())
         sample = Sample(self._column, self.roster.name_of(optimizer) if optimizer else _BY_HAND, list(labels.values()))
-        self.totals.fill(sample, live, self.roster.groups_of(optimizer) if optimizer else [])
+        if optimizer and self.tier.has_seen_whole_step:
+            self.totals.note_passes(optimizer)
+        self.totals.fill(sample, optimizer, self.roster.groups_of(optimizer) if optimizer else [])
         orders = [copy_of_number(getattr(live, name, None)) for name in ("grad_scale", "found_inf")]
         with private.unobserved():
             # Until a leaf has had a gradient, it is not known which thread may read it.
             gradients = [gradient_of(leaf) if leaf.grad_clock or leaf in held else None for leaf in labels]
             subjects = [
-                _Subject(label, gradient is not None, self.roster.states_of(leaf), leaf in held or not optimizer)
+                _Subject(
+                    label,
+                    gradient is not None,
+                    self.roster.states_of(leaf, gradient is not None),
+                    leaf in held or not optimizer,
+                )
                 for (leaf, label), gradient in zip(labels.items(), gradients, strict=True)
             ]
             gradients = [

@@ -145,7 +145,9 @@ class HeatMap {
     }
     const { top, bottom } = this.picked;
     Object.assign(pen, { strokeStyle: text, lineWidth: 1.5 });
-    pen.strokeRect(this.gutter + 0.75, top + 0.75, this.width - this.gutter - 1.5, Math.max(bottom - top - 2, 1));
+    // Around the row, which may be thinner than the line.
+    const y = Math.max(top - 0.75, 0.75);
+    pen.strokeRect(this.gutter + 0.75, y, this.width - this.gutter - 1.5, bottom + 0.75 - y);
   }
 
   drawAxis(pen, y) {

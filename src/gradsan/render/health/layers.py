@@ -59,6 +59,10 @@ def late(series: Series, steps: Sequence[int]) -> float | None:
     return _median([number for step, number in known if step >= 0.75 * known[-1][0]])
 
 
+def usual(series: Series) -> float | None:
+    return _median([number for number in series if number is not None])
+
+
 def early(series: Series, steps: Sequence[int]) -> float | None:
     """The first value."""
     return next((number for _, number in _known(series, steps)), None)
@@ -91,6 +95,8 @@ def names_words(layers: Sequence[Layer], among: Sequence[Layer]) -> str:
         numbers = numbers_words(list(dict.fromkeys(path[start] for path in paths)), list(dict.fromkeys(below)))
         rests = {path[start + 1 :] for path in paths}
         return ".".join([*paths[0][:start], numbers, *(rests.pop() if len(rests) == 1 else ["*"])])
+    if start and len(layers) <= _MOST_LISTED and all(path[start:] for path in paths):
+        return ".".join([*paths[0][:start], "{" + ",".join(".".join(path[start:]) for path in paths) + "}"])
     if start > 1 and len(layers) > 2:
         return ".".join([*paths[0][:start], "*"])
     return " and ".join(layer.name for layer in layers) if len(layers) <= 2 else f"{layers[0].name} and others"

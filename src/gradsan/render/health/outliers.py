@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradsan.common.units import counted, number_words, share_words
 from gradsan.findings.health import Health
-from gradsan.render.health.layers import Layer, count_words, early, late, names_words
+from gradsan.render.health.layers import Layer, count_words, early, late, names_words, usual
 
 # Of the largest gradient norm in the same model.
 _VANISHED = 1e-4
@@ -50,9 +50,17 @@ def _kinds(health: Health, layers: Sequence[Layer]) -> Iterator[_Kind]:
         return {layer: number for layer, number in found.items() if number is not None}
 
     gradients, updates, lost = lately("gradient_norm"), lately("update"), lately("lost")
+    # A run that has converged loses its last updates.
+    lost = {layer: share for layer, share in lost.items() if (usual(layer.whole.lost) or 0) >= _MOST_LOST}
     yield "not finite", _ends_nonfinite, lambda _: "the gradient is NaN or Inf"
     yield "cut off", lambda layer: layer.state == "cut off", lambda _: "cut off: feeds the loss, but gets no gradient"
-    yield "no optimizer", lambda layer: layer.state == "in no optimizer", lambda _: "not frozen, but in no optimizer"
+    # A teacher or a target network has no gradient anywhere.
+    fed = {layer.path[0] for layer in layers if layer.state == "trained" or any(layer.whole.gradient_norm)}
+    yield (
+        "no optimizer",
+        lambda layer: layer.state == "in no optimizer" and layer.path[0] in fed,
+        lambda _: "not frozen, but in no optimizer",
+    )
 
     largest: dict[str, float] = {}
     for layer, norm in gradients.items():
@@ -120,14 +128,17 @@ def headline(health: Health, layers: Sequence[Layer]) -> str:
     odd = sum(bool(layer.oddity) for layer in layers)
     moving = [layer for layer in layers if layer.state == "trained" and not layer.oddity]
     frozen = len(layers) - odd - len(moving)
+    kept = "frozen" if frozen == sum(layer.state == "frozen" for layer in layers) else "fixed"
     total, train = f"of {counted(len(layers), 'layer')}", "trains" if len(moving) == 1 else "train"
     if odd:
         parts = [f"{odd:,} {total} stand{'s' * (odd == 1)} out", f"{len(moving):,} {train}" * bool(moving)]
-        return ", ".join(filter(None, [*parts, f"{frozen:,} {'is' if frozen == 1 else 'are'} frozen" * bool(frozen)]))
+        return ", ".join(filter(None, [*parts, f"{frozen:,} {'is' if frozen == 1 else 'are'} {kept}" * bool(frozen)]))
     if not moving:
-        return "all layers are frozen"
+        return f"all layers are {kept}"
     if frozen:
         sizes = [sum(each.size for layer in group for each in layer.parameters) for group in (moving, layers)]
         share = share_words(sizes[0] / (sizes[1] or 1))
-        return f"{len(moving):,} {total} {train} ({share} of the weights); the rest are frozen"
+        return f"{len(moving):,} {total} {train} ({share} of the weights); the rest are {kept}"
+    if len(layers) == 2:
+        return "both layers train; neither stands out"
     return f"all {len(layers):,} layers train; none stands out" if layers[1:] else "the only layer trains"

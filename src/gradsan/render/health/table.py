@@ -9,7 +9,7 @@ from gradsan.common.units import counted, number_words
 from gradsan.findings.health import Health, Series, joined
 from gradsan.render.health.layers import Layer, late, layers_of
 from gradsan.render.health.outliers import find_outliers, headline
-from gradsan.render.health.totals import course_words, curves_of, remarks_on
+from gradsan.render.health.totals import course_words, curves_of, distinct_rates, remarks_on
 from gradsan.render.health.tree import Branch, rows_of
 from gradsan.render.terminal import remark
 from gradsan.render.text import Line, harmless, width
@@ -63,7 +63,7 @@ def _curve_lines(health: Health, length: int) -> Iterator[Line]:
 
 def _table(health: Health, layers: Sequence[Layer], room: int, columns: int) -> Iterator[Line]:
     rows, is_wide = rows_of(layers, room), columns >= _WIDE
-    has_rates = is_wide and len(set(map(tuple, health.learning_rates.values()))) > 1
+    has_rates = is_wide and len(distinct_rates(health)) > 1
     heading = f"{'weights':>9}" * is_wide + f"  {'gradient norm':<17}  {'update/weight':<17} zeros  lost"
     heading += f"{'rate':>10}" * has_rates
     longest = max(width("layer"), *(2 * depth + width(branch.label) for depth, branch in rows))
@@ -83,7 +83,7 @@ def _numbers(health: Health, branch: Branch, has_rates: bool) -> Line:
     steps, trained = health.steps, [layer.whole for layer in branch.layers if layer.state == "trained"]
     others = ", ".join(dict.fromkeys(layer.state for layer in branch.layers if layer.state != "trained"))
     if not trained:
-        return [(f"  {others}", "secondary" if others == "frozen" else "warning")]
+        return [(f"  {others}", "warning" if any(layer.oddity for layer in branch.layers) else "secondary")]
     whole, line = joined(branch.label, trained), []
     for series in (whole.gradient_norm, whole.update):
         line += [(f"  {_number(late(series, steps)):>8} ", ""), (trend(series, steps, _TREND), "secondary")]

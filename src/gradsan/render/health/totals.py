@@ -27,11 +27,17 @@ def _curves(health: Health) -> Iterator[Curve]:
     norms = {"before clipping": health.unclipped_norm, "applied": health.gradient_norm}
     clips = f"clipped in {sum(health.clipped):,} of {counted(sum(health.clips), 'step')}" * any(health.clips)
     yield Curve("gradient norm", {name: series for name, series in norms.items() if series}, clips, True)
-    # Groups often differ only in their weight decay.
-    rates = {tuple(series): name for name, series in reversed(health.learning_rates.items())}
-    yield Curve("learning rate", {name: list(series) for series, name in reversed(rates.items())})
+    yield Curve("learning rate", distinct_rates(health))
     skips = f"{counted(sum(health.skipped), 'step')} skipped" * bool(health.skipped)
     yield Curve("loss scale", {"scale": health.loss_scale} if health.loss_scale else {}, skips, True)
+
+
+def distinct_rates(health: Health) -> dict[str, Series]:
+    """Param groups often differ only in their weight decay."""
+    first: dict[frozenset[float | None], str] = {}
+    for name, series in health.learning_rates.items():
+        first.setdefault(frozenset(series) - {None}, name)
+    return {name: health.learning_rates[name] for name in first.values()}
 
 
 def course_words(series: Series) -> str:

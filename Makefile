@@ -62,4 +62,5 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/large_file.py
 	$(BIN)/python benchmarks/ranks.py
+	$(BIN)/python benchmarks/health_page.py
 	$(BIN)/python benchmarks/hawkes.py

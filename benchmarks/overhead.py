@@ -43,10 +43,9 @@ UPDATE_RULES = (
     *("wrong-mode", "loss-misuse", "nonfinite-value", "wrong-sharing"),
 )
 SETTINGS = {
-    "default": Settings(health=True),
-    "every-step": Settings(health=True, every_step=True),
-    "fewer-rules": Settings(health=True, ignore=UPDATE_RULES),
-    "no-health": Settings(),
+    "default": Settings(),
+    "every-step": Settings(every_step=True),
+    "fewer-rules": Settings(ignore=UPDATE_RULES),
     "timed-health": Settings(health=True),
 }
 TURNS = 200
@@ -175,8 +174,8 @@ def update_rules(options):
 def health(options):
     """What sampling the health adds, as a share of the plain time. The race alone varies by more than the target."""
     is_within = True
-    for name in ("transformer", "mlp"):
-        steps, variants = options.steps or WORKLOADS[name][0], ("plain", "no-health", "timed-health")
+    for name in ("transformer", "mlp", "many_tensors"):
+        steps, variants = options.steps or WORKLOADS[name][0], ("plain", "default", "timed-health")
         plain, without, timed = map(race(getattr(workloads, name), steps, variants, options.device).get, variants)
         added, inside = (each / plain["seconds"] for each in (timed["seconds"] - without["seconds"], timed["health"]))
         print(f"{name}: health adds {added:.1%} in the race, and {inside:.2%} is spent in its sensor", flush=True)

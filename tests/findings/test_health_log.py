@@ -41,7 +41,7 @@ def test_strides_are_powers_of_two_that_never_shrink():
 
 def test_a_layer_with_a_gradient_now_and_then_is_trained():
     health = made_up({"net.expert": {"state": lambda step: "trained" if step == 80 else "idle"}}, 100)
-    assert (health.parameters[0].state, health.parameters[0].states[-1]) == ("trained", (88, "idle"))
+    assert (health.parameters[0].state, health.parameters[0].states[-1]) == ("trained", (96, "idle"))
 
 
 def rank(number, steps=8, *, shard=0, name="net.weight", **measures):

@@ -31,8 +31,8 @@ _WIDTH = 2 + len(MEASURES)
 
 
 def stride_at(step: int) -> int:
-    """How far apart the samples are by then: about the root of the step, and no more than 128 in the run so far."""
-    return 1 if step < _EVERY_STEP else 1 << (max(math.isqrt(2 * step), 2 * step // _MOST_COLUMNS).bit_length() - 1)
+    """How far apart the samples are by then: one or two times the root of the step, and no more than 128 in the run so far."""
+    return 1 if step < _EVERY_STEP else 1 << (max(math.isqrt(4 * step), 2 * step // _MOST_COLUMNS).bit_length() - 1)
 
 
 @dataclass(frozen=True)

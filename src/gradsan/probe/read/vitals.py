@@ -96,7 +96,11 @@ class _Batch:
                 tensor, self._positions.get(size, torch.arange(min(size, _SAMPLED), device=self._device))
             )
         if size > _SAMPLED:
-            return values_at(tensor, self._positions[size])
+            positions = self._positions[size]
+            # That is `values_at` in half the calls.
+            return (
+                tensor.view(-1).index_select(0, positions) if tensor.is_contiguous() else values_at(tensor, positions)
+            )
         return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
     def numbers(self, weights: list[Any]) -> Tensor:

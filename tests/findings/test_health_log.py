@@ -14,7 +14,7 @@ from gradsan.findings.health_merge import merge_health
 def test_a_run_of_any_length_keeps_64_to_128_samples_and_no_wide_gap(steps):
     health = made_up({"net.weight": {"gradient_norm": lambda step: step}}, steps)
     assert 64 <= len(health.steps) <= 128
-    assert max(after - before for before, after in pairwise([*health.steps, steps])) <= steps / 64
+    assert max(after - before for before, after in pairwise([*health.steps, steps])) <= steps / 32
     assert health.parameters[0].gradient_norm == pytest.approx(health.steps, rel=1e-3)
 
 

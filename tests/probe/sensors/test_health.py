@@ -229,7 +229,7 @@ def test_a_clip_by_value_is_counted_in_sampled_steps():
 
 @pytest.mark.parametrize("name", ["adam", "fused"])
 def test_a_scaler_with_accumulation(name):
-    direct, losses, scales, overflows = Direct(), [], [], (20, 21, 70)
+    direct, losses, scales, overflows = Direct(), [], [], (24, 25, 70)
     with gradsan.watch() as watcher:
         model, scaler = small(), torch.amp.GradScaler("cpu")
         optimizer = OPTIMIZERS[name](model.parameters())
@@ -251,7 +251,7 @@ def test_a_scaler_with_accumulation(name):
     assert sum(health.skipped) == len(overflows)
     assert (list(health.losses.values()), health.loss_scale) == ([sampled(health, losses)], sampled(health, scales))
     if name == "fused":
-        at = health.steps.index(20)
+        at = health.steps.index(24)
         assert not math.isfinite(health.gradient_norm.pop(at))
         assert {(p.update[at], p.lost[at]) for p in health.parameters} == {(None, None)}
         for series in (health.steps, *(getattr(p, name) for p in health.parameters for name in MEASURES)):

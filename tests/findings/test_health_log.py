@@ -31,7 +31,8 @@ def test_thinning_keeps_all_counts_and_both_optimizers():
         log.add(Sample(step, counts={"clips": 3, "clipped": 1}))
     health = log.health()
     assert (sum(health.clips), sum(health.clipped), health.skipped) == (3000, 1000, [])
-    assert [each.update for each in health.parameters] == [[1] * 125] * 2
+    assert [each.update for each in health.parameters] == [[1] * 125 + [None], [1] * 126]
+    assert health.steps[-2:] == [992, 999]
 
 
 def test_strides_are_powers_of_two_that_never_shrink():

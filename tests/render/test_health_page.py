@@ -82,7 +82,7 @@ def test_keys_choose_the_measure_and_the_layer(visit):
         "update / weight",
         "zero gradients",
     ]
-    assert "weight, float32[100]; at the end rate 0.1, 25% zeros, 0% lost" in tab.inner_text(".layer .facts")
+    assert "weight, float32[100]; last sampled: rate 0.1, 25% zeros, 0% lost" in tab.inner_text(".layer .facts")
     tab.keyboard.press("Tab")
     tab.keyboard.press("ArrowDown")
     assert picked(tab) == "net.2: trained"

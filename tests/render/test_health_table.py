@@ -77,7 +77,7 @@ def test_a_teacher_is_no_outlier():
 def test_a_scaler_that_skips_most_steps_is_the_headline():
     health = made_up(layers("net.{}", 2), 2)
     health.skipped = [3, 200]
-    assert table(health).startswith("gradsan: health: the scaler skipped 203 steps, which is most of them")
+    assert table(health).startswith("gradsan: health: the scaler skipped 203 steps, more than it let through")
 
 
 PARTS = st.sampled_from(["0", "1", "2", "10", "attn", "a_long_name_for_a_module", "层", "\x1b[2J", ""])

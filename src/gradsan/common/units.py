@@ -5,12 +5,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
+def _in_thousands(number: float, *units: str) -> str:
+    return f"{number:.3g}{units[0]}" if number < 999.5 or not units[1:] else _in_thousands(number / 1000, *units[1:])
+
+
 def size_words(size: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} GB"
+    return _in_thousands(size, " B", " kB", " MB", " GB")
+
+
+def count_words(count: int) -> str:
+    """As in 124M."""
+    return _in_thousands(count, "", "k", "M", "B")
 
 
 def dtype_words(dtype: object) -> str:

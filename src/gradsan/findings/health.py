@@ -52,7 +52,7 @@ class Health:
     losses: dict[str, Series] = field(default_factory=dict)
     # By param group.
     learning_rates: dict[str, Series] = field(default_factory=dict)
-    # Over all parameters that are updated.
+    # Over the parameters in optimizers, or all if there is no optimizer.
     gradient_norm: Series = field(default_factory=list)
     # What `clip_grad_norm_` returned.
     unclipped_norm: Series = field(default_factory=list)
@@ -97,7 +97,8 @@ def prevailing_state(parameter: ParameterHealth, steps: Sequence[int]) -> State:
     """An expert or a dropped layer has a gradient only now and then, and is trained all the same."""
     late = [parameter.state_at(step) for step in steps if step >= 0.75 * steps[-1]]
     last = parameter.states[-1][1]
-    return "trained" if last in {"idle", "cut off"} and "trained" in late else last
+    is_recurring = [state for _, state in parameter.states].count("trained") > 2
+    return "trained" if last in {"idle", "cut off"} and (is_recurring or "trained" in late) else last
 
 
 def total_norm(norms: Iterable[Series]) -> Series:
@@ -133,6 +134,6 @@ def _product(left: Series, right: Series) -> Series:
     return [None if a is None or b is None else a * b for a, b in zip(left, right, strict=False)]
 
 
-def global_norm(parameters: Iterable[ParameterHealth]) -> Series:
-    norms = total_norm(each.gradient_norm for each in parameters if each.state != "in no optimizer")
-    return list(map(rounded, norms))
+def global_norm(parameters: Sequence[ParameterHealth]) -> Series:
+    held = [each for each in parameters if each.group] or parameters
+    return list(map(rounded, total_norm(each.gradient_norm for each in held)))

@@ -1,6 +1,7 @@
 """Collects one process's samples of its training, and thins them so that a run of any length takes the same room."""
 
 import math
+import zlib
 from array import array
 from base64 import b64decode, b64encode
 from collections import Counter
@@ -31,8 +32,16 @@ _WIDTH = 2 + len(MEASURES)
 
 
 def stride_at(step: int) -> int:
-    """How far apart the samples are by then: one or two times the root of the step, and no more than 128 in the run so far."""
+    """How far apart the samples are by then: about the root of the step, until the run so far would have 128."""
     return 1 if step < _EVERY_STEP else 1 << (max(math.isqrt(4 * step), 2 * step // _MOST_COLUMNS).bit_length() - 1)
+
+
+def sampled_from(step: int, least_stride: int = 1) -> int:
+    """The first sampled step from this one on. Its place in a stride varies, or it would miss what has a period."""
+    stride = max(stride_at(step), least_stride)
+    start = step - step % stride
+    chosen = start + zlib.crc32(str(start).encode()) % stride
+    return chosen if chosen >= step else sampled_from(start + stride, least_stride)
 
 
 @dataclass(frozen=True)
@@ -83,41 +92,53 @@ def _unpack(rows: str) -> Iterator[tuple[int, State, list[float]]]:
         yield int(numbers[at]), _STATES[int(numbers[at + 1])], numbers[at + 2 : at + _WIDTH]
 
 
+@dataclass
+class _Column:
+    step: int
+    # By source.
+    samples: dict[str, Sample] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def absorb(self, later: "_Column") -> None:
+        """Of each optimizer's samples, the first stays."""
+        self.samples |= {source: sample for source, sample in later.samples.items() if source not in self.samples}
+        self.counts.update(later.counts)
+
+
 class HealthLog:
     def __init__(self) -> None:
         self._labels: dict[int, Label] = {}
-        # By step and source.
-        self._samples: dict[int, dict[str, Sample]] = {}
-        self._counts: dict[int, Counter[str]] = {}
-        # There is one column for each so many steps.
+        self._columns: dict[int, _Column] = {}
+        # Apart from the newest, there is one column for each so many steps.
         self._width = 1
 
     @property
     def last_step(self) -> int:
-        return max(self._samples, default=-1)
+        return max(self._columns, default=-1)
 
     def add(self, sample: Sample) -> None:
         self._labels.update((label.number, label) for label in sample.labels)
-        self._put(replace(sample, labels=[]))
+        samples = {sample.source: replace(sample, labels=[])} if sample.source else {}
+        column = _Column(sample.step, samples, Counter(sample.counts))
+        if sample.step in self._columns:
+            self._columns[sample.step].absorb(column)
+            return
+        self._columns[sample.step] = column
         most = max(min(_MOST_COLUMNS, _MOST_CELLS // max(len(self._labels), 1)), _FEWEST_COLUMNS)
-        while len(self._samples) > most:
-            samples, counts = self._samples, self._counts
-            self._samples, self._counts, self._width = {}, {}, 2 * self._width
-            for step in sorted(samples):
-                for each in (Sample(step, counts=counts[step]), *samples[step].values()):
-                    self._put(each)
+        self._thin()
+        while len(self._columns) > most:
+            self._width *= 2
+            self._thin()
 
-    def _put(self, sample: Sample) -> None:
-        """Of each optimizer's samples in a column, the first stays."""
-        step = sample.step - sample.step % self._width
-        self._counts.setdefault(step, Counter()).update(sample.counts)
-        column = self._samples.setdefault(step, {})
-        if sample.source:
-            column.setdefault(sample.source, sample)
+    def _thin(self) -> None:
+        firsts: dict[int, _Column] = {}
+        for step in sorted(self._columns)[:-1]:
+            if (first := firsts.setdefault(step // self._width, self._columns[step])).step != step:
+                first.absorb(self._columns.pop(step))
 
     def health(self, *, without: Container[tuple[str, int]] = ()) -> Health:
         """`without` has the names and shards of parameters that another rank has given already."""
-        steps = sorted(self._samples)
+        steps = sorted(self._columns)
         health = Health(steps)
         labels = {n: label for n, label in sorted(self._labels.items()) if (label.name, label.shard) not in without}
         cells: dict[int, dict[int, list[float]]] = {number: {} for number in labels}
@@ -128,7 +149,7 @@ class HealthLog:
 
         unclipped, scales = blank(), blank()
         for at, step in enumerate(steps):
-            for sample in self._samples[step].values():
+            for sample in self._columns[step].samples.values():
                 for number, state, measures in _unpack(sample.rows) if labels else ():
                     if number in labels and cells[number].setdefault(at, measures) is measures:
                         states[number] += [(step, state)] * (not states[number] or states[number][-1][1] != state)
@@ -139,8 +160,8 @@ class HealthLog:
                 unclipped[at] = rounded(sample.unclipped_norm) if unclipped[at] is None else unclipped[at]
                 scales[at] = sample.loss_scale if scales[at] is None else scales[at]
         health.unclipped_norm, health.loss_scale = trimmed(unclipped), trimmed(scales)
-        for name in {name for counts in self._counts.values() for name in counts}:
-            setattr(health, name, [self._counts[step][name] for step in steps])
+        for name in {name for column in self._columns.values() for name in column.counts}:
+            setattr(health, name, [self._columns[step].counts[name] for step in steps])
         health.parameters = [_parameter(label, states[n], cells[n], steps) for n, label in labels.items() if cells[n]]
         health.gradient_norm = global_norm(health.parameters)
         return health

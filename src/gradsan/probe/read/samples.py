@@ -75,7 +75,7 @@ def _flat(tensor: Any) -> Tensor:
 
 
 def spread_positions(wanted: int, count: int, device: torch.device) -> Tensor:
-    """So many different positions below `count`. Made on the device, since a copy would wait for it."""
+    """Positions below `count`, all different if they can be. Made on the device, since a copy would wait for it."""
     # Steps of the golden ratio cover the rows evenly, and the columns too if they share no factor with the size.
     stride = round(count * _GOLDEN)
     while math.gcd(stride, count) > 1:

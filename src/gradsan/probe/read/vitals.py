@@ -19,8 +19,8 @@ from gradsan.probe.state.tensors import is_readable
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 # Of each tensor, for all but the gradient's norm.
 _SAMPLED = 512
-# So many parameters share a matrix, which then has 1 MB.
-_MOST_ROWS = 512
+# In one matrix of samples, and so of one tensor.
+_MOST_ELEMENTS = 1 << 18
 # Outside this range, the squares in a float32 norm vanish or overflow.
 _SMALLEST, _LARGEST = 1e-16, 1e16
 
@@ -39,6 +39,8 @@ class Vitals(NamedTuple):
 class Layout:
     """What the numbers of one batch stand for. It holds no tensor."""
 
+    # The most elements that are sampled of each parameter.
+    sampled: int
     # Of each parameter: its place among those given, and its number of elements.
     places: list[int]
     sizes: list[int]
@@ -47,11 +49,11 @@ class Layout:
         count = len(self.places)
         columns = [numbers[at : at + count] for at in range(0, len(numbers), count)]
         for place, size, norm, top, spread, fed, *change in zip(self.places, self.sizes, *columns, strict=True):
-            sampled = min(size, _SAMPLED)
+            sampled = min(size, self.sampled)
             to_whole = math.sqrt(size / sampled)
             if 0 < top < math.inf and not _SMALLEST < norm < _LARGEST and norm == norm:
                 norm = top * spread * to_whole
-            if not change:
+            if not change or (norm and not fed and not change[3]):  # the samples have missed the gradient
                 yield place, Vitals(norm, zeros=1 - fed / sampled)
                 continue
             scale, old, new, moved, lost = change
@@ -71,12 +73,11 @@ def is_measurable(weights: Any, gradient: Any) -> bool:
 class _Batch:
     """Parameters of one device and dtype, with a row of sampled elements for each."""
 
-    def __init__(self, places: list[int], weights: list[Tensor], gradients: list[Tensor]) -> None:
-        self.layout = Layout(places, [each.numel() for each in weights])
+    def __init__(self, sampled: int, places: list[int], weights: list[Tensor], gradients: list[Tensor]) -> None:
+        self.layout = Layout(sampled, places, [each.numel() for each in weights])
         self._device = weights[0].device
-        self._positions = {
-            size: spread_positions(_SAMPLED, size, self._device) for size in {*self.layout.sizes} if size > _SAMPLED
-        }
+        large = {size for size in self.layout.sizes if size > sampled}
+        self._positions = {size: _positions(sampled, size, self._device) for size in large}
         self._before = self._rows(weights)
         gradients = [each.coalesce() if each.is_sparse else each for each in gradients]
         rows = self._rows(gradients)
@@ -93,9 +94,9 @@ class _Batch:
     def _row(self, tensor: Tensor, size: int) -> Tensor:
         if tensor.is_sparse:
             return _sparse_values_at(
-                tensor, self._positions.get(size, torch.arange(min(size, _SAMPLED), device=self._device))
+                tensor, self._positions.get(size, torch.arange(min(size, self.layout.sampled), device=self._device))
             )
-        if size > _SAMPLED:
+        if size in self._positions:
             positions = self._positions[size]
             # That is `values_at` in half the calls.
             return (
@@ -113,6 +114,17 @@ class _Batch:
             lost = (self._is_fed & (change == 0)).sum(1, dtype=before.dtype)
             columns = [*columns, scale, *(_norms(rows, scale) for rows in (before, after, change)), lost]
         return torch.cat(columns)
+
+
+def _count_for(weights: Tensor) -> int:
+    """A few rows have nearly all the gradient of an embedding or a vocabulary's head, so each row is sampled."""
+    return min(max(len(weights) if weights.dim() else 1, _SAMPLED), _MOST_ELEMENTS)
+
+
+def _positions(count: int, size: int, device: torch.device) -> Tensor:
+    if count == _SAMPLED or size % count:
+        return spread_positions(count, size, device)
+    return torch.arange(0, size, size // count, device=device) + spread_positions(count, size // count, device)
 
 
 def _tops(rows: Tensor) -> Tensor:
@@ -140,12 +152,15 @@ class Measurement:
     """Begins before an update, and ends after it. It keeps none of the program's tensors."""
 
     def __init__(self, weights: Sequence[Any], gradients: Sequence[Any]) -> None:
-        kinds: dict[object, list[int]] = {}
+        kinds: dict[tuple[int, object], list[int]] = {}
         for place, (values, gradient) in enumerate(zip(weights, gradients, strict=True)):
             if gradient is not None and is_measurable(values, gradient):
-                kinds.setdefault((values.device, values.dtype, gradient.dtype), []).append(place)
-        chunks = (places[at : at + _MOST_ROWS] for places in kinds.values() for at in range(0, len(places), _MOST_ROWS))
-        self._batches = [_Batch(each, [weights[at] for at in each], [gradients[at] for at in each]) for each in chunks]
+                kinds.setdefault((_count_for(values), (values.device, values.dtype, gradient.dtype)), []).append(place)
+        self._batches = []
+        for (count, _), places in kinds.items():
+            for start in range(0, len(places), most := _MOST_ELEMENTS // count):
+                part = places[start : start + most]
+                self._batches.append(_Batch(count, part, [weights[at] for at in part], [gradients[at] for at in part]))
         self.layouts = [batch.layout for batch in self._batches]
 
     def end(self, weights: Sequence[Any]) -> list[Tensor]:

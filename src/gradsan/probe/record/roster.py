@@ -1,5 +1,6 @@
 """Knows which parameters belong to the training, what they are called, and why one has no gradient."""
 
+import ast
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from gradsan.findings.health import State
 from gradsan.findings.health_log import Label
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
-from gradsan.history.values import Backward, Leaf, Optimizer, Stack, StackEntry
+from gradsan.history.values import Backward, Leaf, Optimizer, Stack
 from gradsan.probe import private, private_distributed
 from gradsan.probe.state.names import Names
 from gradsan.probe.state.stacks import Stacks
@@ -127,7 +128,8 @@ class Roster:
 
     def states_of(self, leaf: Leaf, has_gradient: bool) -> tuple[State, State]:
         """The leaf's state if it has a gradient that is not all zeros, and otherwise. Ask once for each sample."""
-        tensor, by_hand = leaf.tensor(), leaf.applied is not None and isinstance(leaf.applied.by, StackEntry)
+        # From its own gradient, or from a master copy.
+        tensor, by_hand = leaf.tensor(), bool(leaf.grad_clock and leaf.written_clock)
         if tensor is None or not tensor.requires_grad:
             # An optimizer goes on applying a gradient that was never cleared.
             return "trained" if leaf.optimizers else "frozen", "frozen"
@@ -138,8 +140,9 @@ class Roster:
         before, self._versions[leaf] = self._versions.get(leaf, version), version
         if not has_gradient and leaf.grad_clock and version != before:
             return "trained", "trained"
-        is_stepped = by_hand or not leaf.optimizers or any(each.has_stepped for each in leaf.optimizers)
-        return "trained" if is_stepped else "idle", "idle" if self._used.get(leaf, True) else "cut off"
+        if leaf.optimizers and not (by_hand or any(each.has_stepped for each in leaf.optimizers)):
+            return "idle", "idle"
+        return "trained", "idle" if self._used.get(leaf, True) else "cut off"
 
 
 def _numbered(name: str) -> Iterator[str]:
@@ -147,4 +150,7 @@ def _numbered(name: str) -> Iterator[str]:
 
 
 def _assigned_name(leaf: Leaf) -> str:
-    return (innermost(leaf.made_at).assigned_name() if leaf.made_at else None) or "unnamed"
+    """Its own, or that of the list that it was made for."""
+    syntax = innermost(leaf.made_at)
+    whole = syntax.at(syntax.statement.value) if isinstance(syntax.statement, ast.Assign) else syntax
+    return syntax.assigned_name() or whole.assigned_name() or "unnamed"

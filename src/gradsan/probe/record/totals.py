@@ -1,5 +1,6 @@
 """Follows what holds for a whole step: its loss, its clip and its scaler."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -31,7 +32,8 @@ class _Step(threading.local):
         self.losses: list[tuple[Stack, Any, Any]] = []
         self.scale: Any = None
         self.is_scaled = False
-        self.norm: Any = None
+        # One for each clip.
+        self.norms: list[Any] = []
 
 
 @dataclass(eq=False)
@@ -76,8 +78,8 @@ class Totals:
 
     def clipped_norm(self, norm: Any, limit: float) -> None:
         self._clips.add(exceeds([_whole(norm)], limit))
-        if self.is_wanted():
-            self._step.norm = copy_of_number(_whole(norm))
+        if self.is_wanted() and len(self._step.norms) < _MOST_PASSES:
+            self._step.norms.append(copy_of_number(_whole(norm)))
 
     def forget_step(self) -> None:
         self._step.forget()
@@ -90,7 +92,10 @@ class Totals:
         optimizer = record and record.live()
         applied = self._applied.get(optimizer) if record else None
         losses = [each for stack, *pair in self._step.losses if not applied or stack in applied for each in pair]
-        self.readings.ask([self._step.norm, self._step.scale, *losses], _note_step, sample)
+        self.readings.ask([self._step.scale, *losses], _note_loss, sample)
+        self.readings.ask(self._step.norms, _note_norms, sample)
+        # An optimizer inside this one has the same.
+        self._step.forget()
         rates = {name: group.get("lr") for name, group in zip(groups, groups_of(optimizer), strict=True)}
         sample.rates = {name: float(rate) for name, rate in rates.items() if isinstance(rate, int | float)}
         tensors = {name: copy_of_number(rate) for name, rate in rates.items() if isinstance(rate, torch.Tensor)}
@@ -108,8 +113,12 @@ def _whole(tensor: Any) -> Any:
     return private.local_part(tensor) if private_distributed.is_replicated(tensor) else None
 
 
-def _note_step(sample: Sample, numbers: list[Any]) -> None:
-    sample.unclipped_norm, sample.loss_scale, losses, scales = *numbers[:2], numbers[2::2], numbers[3::2]
+def _note_norms(sample: Sample, norms: list[Any]) -> None:
+    sample.unclipped_norm = math.hypot(*norms) if norms and None not in norms else None
+
+
+def _note_loss(sample: Sample, numbers: list[Any]) -> None:
+    sample.loss_scale, losses, scales = numbers[0], numbers[1::2], numbers[2::2]
     if losses and None not in losses and 0 not in scales:
         sample.loss = sum(loss / (scale or 1) for loss, scale in zip(losses, scales, strict=True))
 

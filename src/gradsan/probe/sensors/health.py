@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradsan.findings.health import State
-from gradsan.findings.health_log import Label, Sample, pack, stride_at
+from gradsan.findings.health_log import Label, Sample, pack, sampled_from
 from gradsan.history.events import Update
 from gradsan.history.log import History
 from gradsan.history.values import Backward, Leaf, Optimizer
@@ -24,6 +24,8 @@ from gradsan.probe.state.tier import Tier
 _BY_HAND = "by hand"
 # After a sampled step, the losses of so many more are kept for the optimizers that have not had their turn.
 _TURNS = 16
+# Samples out of turn, after a finding.
+_MOST_EXTRAS = 16
 # Each so many parameters put the samples one more step apart.
 _PARAMETERS_A_STEP = 1024
 
@@ -65,6 +67,7 @@ class HealthSamples(Sensor):
     _column: int = -1
     _next: int = 0
     _least_stride: int = 1
+    _extras: int = 0
     # Optimizers that step inside backward end no step, so here such a pass counts as one.
     _inner_steps: int = 0
     _has_stepped_inside: bool = False
@@ -81,9 +84,7 @@ class HealthSamples(Sensor):
         step = self.history.step + self._inner_steps
         if step >= self._next:
             self._count()
-            stride = max(stride_at(step), self._least_stride)
-            self._column = step - step % stride
-            self._next = self._column + stride
+            self._column, self._next = step, sampled_from(step + 1, self._least_stride)
             self._sampled, self._awaited = set(), self._sampled
         return not self._sampled or (bool(self._awaited) and step < self._column + _TURNS)
 
@@ -109,7 +110,6 @@ class HealthSamples(Sensor):
             # With no optimizer, the pass is the step, and its update comes before the next one ends.
             if not self.history.optimizers:
                 self._begin(None)
-                self.totals.forget_step()
 
     def clipped_at(self, limit: float, norm: Any) -> None:
         if norm is not None:
@@ -130,6 +130,12 @@ class HealthSamples(Sensor):
         if update.optimizer in self._open:
             self._end(update.optimizer)
         self.totals.forget_step()
+
+    def verdict_changed(self) -> None:
+        """The run may end before the next sample, as after a NaN."""
+        step = self.history.step + self._inner_steps
+        if self._extras < _MOST_EXTRAS and self._next > (soonest := max(step, self._column + 1)):
+            self._next, self._extras = soonest, self._extras + 1
 
     def concluding(self) -> None:
         if None in self._open:

@@ -12,6 +12,14 @@ function shade(level) {
   return `rgb(${RAMP[at].map((part, channel) => Math.round(part + (RAMP[at + 1][channel] - part) * (place - at)))})`;
 }
 
+// Keeps the end of a layer's name, and the number of its block.
+function shortened(name, most) {
+  const letters = [...name], block = name.match(/\.(\d+)\./);
+  if (letters.length <= most) return name;
+  const start = block && name.length - block.index > most ? `${block[1]}…` : "…";
+  return start + letters.slice(start.length - most).join("");
+}
+
 class HeatMap {
   static HEIGHT = 400;
   static AXIS = 20;
@@ -135,13 +143,13 @@ class HeatMap {
     const most = Math.floor((this.gutter - 13) / pen.measureText("0").width);
     Object.assign(pen, { textAlign: "right", textBaseline: "middle" });
     for (const row of [this.picked, ...this.rows.filter((row) => !row.isFrozen || row.bottom - row.top >= HeatMap.TEXT)]) {
-      const y = Math.max((row.top + row.bottom) / 2, HeatMap.TEXT / 2), label = [...this.labelOf(row)];
+      const y = Math.max((row.top + row.bottom) / 2, HeatMap.TEXT / 2);
       pen.fillStyle = amber;
       if (row.layer.oddity) pen.fillRect(this.gutter - 6, row.top, 4, Math.max(row.bottom - row.top, 3));
       if (taken.some((other) => Math.abs(other - y) < HeatMap.TEXT)) continue;
       taken.push(y);
       pen.fillStyle = row.layer.oddity ? amber : row === this.picked ? text : muted;
-      pen.fillText(label.length > most ? `…${label.slice(1 - most).join("")}` : label.join(""), this.gutter - 10, y);
+      pen.fillText(shortened(this.labelOf(row), most), this.gutter - 10, y);
     }
     const { top, bottom } = this.picked;
     Object.assign(pen, { strokeStyle: text, lineWidth: 1.5 });

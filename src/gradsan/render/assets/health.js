@@ -67,7 +67,7 @@ class HealthSection {
       ...last(zeros, shareWords, (share) => `${share} zeros`),
       ...last(lost, shareWords, (share) => `${share} lost`),
     ];
-    return `${name}, ${description}${facts.length ? `; at the end ${facts.join(", ")}` : ""}`;
+    return `${name}, ${description}${facts.length ? `; last sampled: ${facts.join(", ")}` : ""}`;
   }
 }
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from itertools import groupby, takewhile
 from statistics import median_low
 
-from gradsan.common.units import counted
 from gradsan.findings.health import Health, ParameterHealth, Series, joined
 
 _OWN_PARAMETER = re.compile(r"(?<=.)[._](weight|bias)$")
@@ -100,7 +99,3 @@ def names_words(layers: Sequence[Layer], among: Sequence[Layer]) -> str:
     if start > 1 and len(layers) > 2:
         return ".".join([*paths[0][:start], "*"])
     return " and ".join(layer.name for layer in layers) if len(layers) <= 2 else f"{layers[0].name} and others"
-
-
-def count_words(layers: Sequence[Layer]) -> str:
-    return counted(len(layers), "layer")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradsan.common.units import counted, number_words, share_words
 from gradsan.findings.health import Health
-from gradsan.render.health.layers import Layer, count_words, early, late, names_words, usual
+from gradsan.render.health.layers import Layer, early, late, names_words, usual
 
 # Of the largest gradient norm in the same model.
 _VANISHED = 1e-4
@@ -34,7 +34,7 @@ def find_outliers(health: Health, layers: Sequence[Layer]) -> list[Outlier]:
         if odd := [layer for layer in layers if not layer.oddity and applies(layer)]:
             for layer in odd:
                 layer.oddity = oddity
-            names = names_words(odd, layers) + f" ({count_words(odd)})" * (len(odd) > 2)
+            names = names_words(odd, layers) + f" ({len(odd):,} layers)" * (len(odd) > 2)
             outliers.append(Outlier(odd, names, tell(odd)))
     return outliers
 
@@ -122,7 +122,7 @@ def is_mostly_skipped(health: Health) -> bool:
 
 def headline(health: Health, layers: Sequence[Layer]) -> str:
     if is_mostly_skipped(health):
-        return f"the scaler skipped {sum(health.skipped):,} steps, which is most of them"
+        return f"the scaler skipped {sum(health.skipped):,} steps, more than it let through"
     if not layers:
         return "no update was seen"
     odd = sum(bool(layer.oddity) for layer in layers)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from gradsan.common.units import counted, number_words
+from gradsan.common.units import count_words, number_words
 from gradsan.findings.health import Health, Series, joined
 from gradsan.render.health.layers import Layer, late, layers_of
 from gradsan.render.health.outliers import find_outliers, headline
-from gradsan.render.health.totals import course_words, curves_of, distinct_rates, remarks_on
+from gradsan.render.health.totals import course_words, curves_of, distinct_rates, remarks_on, sampling_words
 from gradsan.render.health.tree import Branch, rows_of
 from gradsan.render.terminal import remark
 from gradsan.render.text import Line, harmless, width
@@ -41,8 +41,7 @@ def health_lines(health: Health | None, screen: Screen) -> list[Line]:
     lines += [[], *_curve_lines(health, _LONG_TREND if screen.columns >= _WIDE else _TREND)]
     footer: list[Line] = [[(text, "secondary")] for text in remarks_on(health)]
     if layers:
-        about = f"{counted(len(health.steps), 'sample')} of steps {health.steps[0]:,} to {health.steps[-1]:,}"
-        footer.append([(f"{about}; a layer's numbers are medians of the last quarter", "secondary")])
+        footer.append([(f"{sampling_words(health)}; a layer's numbers are medians of the last quarter", "secondary")])
         # A blank line, the heading, and two for the summary and the prompt.
         room = max(screen.lines - len(lines) - len(footer) - 4, _FEWEST_ROWS)
         lines += [[], *_table(health, layers, room, screen.columns)]
@@ -75,7 +74,7 @@ def _table(health: Health, layers: Sequence[Layer], room: int, columns: int) -> 
         indent = min(2 * depth, max(room_for_names - width(branch.label), room_for_names // 3))
         label = " " * indent + _fitted(branch.label, room_for_names - indent, keeps_end=", " not in branch.label)
         size = sum(each.size for layer in branch.layers for each in layer.parameters)
-        start: Line = [("! " if is_odd else "  ", "warning"), (label, ""), (f"{_size_words(size):>9}" * is_wide, "")]
+        start: Line = [("! " if is_odd else "  ", "warning"), (label, ""), (f"{count_words(size):>9}" * is_wide, "")]
         yield start if branch.children else start + _numbers(health, branch, has_rates)
 
 
@@ -122,14 +121,6 @@ def _number(number: float | None) -> str:
 
 def _share(share: float | None) -> str:
     return "-" if share is None or share != share else f"{int(100 * share)}%"
-
-
-def _size_words(size: float) -> str:
-    for unit in ("", "k", "M"):
-        if size < 999.5:
-            return f"{size:.3g}{unit}"
-        size /= 1000
-    return f"{size:.3g}B"
 
 
 def _fitted(text: str, room: int, *, keeps_end: bool = False) -> str:

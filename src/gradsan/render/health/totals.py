@@ -1,5 +1,6 @@
 """The curves of the whole run, with a few words on each."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ def _curves(health: Health) -> Iterator[Curve]:
     ranks = len(health.ranks)
     yield Curve("loss", health.losses, f"mean of {ranks:,} ranks" * (ranks > 1 and bool(health.losses)))
     norms = {"before clipping": health.unclipped_norm, "applied": health.gradient_norm}
-    clips = f"clipped in {sum(health.clipped):,} of {counted(sum(health.clips), 'step')}" * any(health.clips)
+    clips = f"clipped in {sum(health.clipped):,} of {counted(sum(health.clips), 'call')}" * any(health.clips)
     yield Curve("gradient norm", {name: series for name, series in norms.items() if series}, clips, True)
     yield Curve("learning rate", distinct_rates(health))
     skips = f"{counted(sum(health.skipped), 'step')} skipped" * bool(health.skipped)
@@ -41,9 +42,13 @@ def distinct_rates(health: Health) -> dict[str, Series]:
 
 
 def course_words(series: Series) -> str:
-    """From its first value to its last."""
-    known = [number_words(number) for number in series if number is not None]
-    return " → ".join(dict.fromkeys(known[:1] + known[-1:]))
+    """From its first finite value to its last. A scaler's first steps overflow by design."""
+    known = [number for number in series if number is not None]
+    return " → ".join(dict.fromkeys(map(number_words, [*filter(math.isfinite, known)][:1] + known[-1:])))
+
+
+def sampling_words(health: Health) -> str:
+    return f"{counted(len(health.steps), 'sample')} of steps {health.steps[0]:,} to {health.steps[-1]:,}"
 
 
 def remarks_on(health: Health) -> list[str]:

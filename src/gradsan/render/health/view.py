@@ -6,7 +6,7 @@ from gradsan.findings.health import Health, ParameterHealth, rounded, spelled_ou
 from gradsan.findings.model import Finding
 from gradsan.render.health.layers import Layer, layers_of
 from gradsan.render.health.outliers import find_outliers, headline, is_mostly_skipped
-from gradsan.render.health.totals import course_words, curves_of, remarks_on
+from gradsan.render.health.totals import course_words, curves_of, remarks_on, sampling_words
 from gradsan.render.text import harmless
 
 SCRIPTS = ("dom.js", "uplot.min.js", "health-charts.js", "health-map.js", "health.js")
@@ -36,7 +36,7 @@ def health_view(health: Health, steps: int, findings: Sequence[tuple[str, Findin
         "curves": [(curve, course_words(next(iter(curve.lines.values()), []))) for curve in curves],
         "layers": layers,
         "marks": marks,
-        "samples": len(health.steps),
+        "sampled": sampling_words(health),
         "end": end,
         "remarks": remarks_on(health),
         "data": spelled_out(data),

@@ -55,6 +55,7 @@ def test_what_stands_out_comes_first(measures, fact):
         {"net.lora_B.weight": {"update": lambda step: 1 / (1 + step)}},
         {"net.lora_A.weight": {"gradient_norm": lambda step: 1e-9 if step < 2 else 1}},
         {"net.converged.weight": {"lost": lambda step: step > 70}},
+        {"net.other_task.weight": {"gradient_norm": lambda step: step != 80}},
         {"net.embed.weight": {"zeros": 0.999}},
         {"critic.weight": {"gradient_norm": 1e-6}},
     ],

@@ -58,6 +58,12 @@ def late(series: Series, steps: Sequence[int]) -> float | None:
     return _median([number for step, number in known if step >= 0.75 * known[-1][0]])
 
 
+def late_measure(parameter: ParameterHealth, name: str, steps: Sequence[int]) -> float | None:
+    """Of the steps in which it was not idle."""
+    pairs = zip(getattr(parameter, name), parameter.gradient_norm, strict=False)
+    return late([None if norm == 0 else number for number, norm in pairs], steps)
+
+
 def usual(series: Series) -> float | None:
     return _median([number for number in series if number is not None])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradsan.common.units import counted, number_words, share_words
 from gradsan.findings.health import Health
-from gradsan.render.health.layers import Layer, early, late, names_words, usual
+from gradsan.render.health.layers import Layer, early, late_measure, names_words, usual
 
 # Of the largest gradient norm in the same model.
 _VANISHED = 1e-4
@@ -46,7 +46,7 @@ def _kinds(health: Health, layers: Sequence[Layer]) -> Iterator[_Kind]:
     steps, trained = health.steps, [layer for layer in layers if layer.state == "trained"]
 
     def lately(name: str) -> dict[Layer, float]:
-        found = {layer: late(getattr(layer.whole, name), steps) for layer in trained}
+        found = {layer: late_measure(layer.whole, name, steps) for layer in trained}
         return {layer: number for layer, number in found.items() if number is not None}
 
     gradients, updates, lost = lately("gradient_norm"), lately("update"), lately("lost")
@@ -96,7 +96,7 @@ def _kinds(health: Health, layers: Sequence[Layer]) -> Iterator[_Kind]:
         lambda odd: f"each step changes the weights by {_range_words([updates[layer] for layer in odd])}",
     )
     # Most rows of an embedding have no gradient, but it has no bias.
-    zeros = {x: min(late(p.zeros, steps) or 0 for p in x.parameters) for x in trained if x.parameters[1:]}
+    zeros = {x: min(late_measure(p, "zeros", steps) or 0 for p in x.parameters) for x in trained if x.parameters[1:]}
     yield (
         "mostly zeros",
         lambda layer: zeros.get(layer, 0) >= _MOST_ZEROS,

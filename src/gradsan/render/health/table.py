@@ -7,7 +7,7 @@ from statistics import fmean
 
 from gradsan.common.units import count_words, number_words
 from gradsan.findings.health import Health, Series, joined
-from gradsan.render.health.layers import Layer, late, layers_of
+from gradsan.render.health.layers import Layer, late, late_measure, layers_of
 from gradsan.render.health.outliers import find_outliers, headline
 from gradsan.render.health.totals import course_words, curves_of, distinct_rates, remarks_on, sampling_words
 from gradsan.render.health.tree import Branch, rows_of
@@ -84,9 +84,10 @@ def _numbers(health: Health, branch: Branch, has_rates: bool) -> Line:
     if not trained:
         return [(f"  {others}", "warning" if any(layer.oddity for layer in branch.layers) else "secondary")]
     whole, line = joined(branch.label, trained), []
-    for series in (whole.gradient_norm, whole.update):
-        line += [(f"  {_number(late(series, steps)):>8} ", ""), (trend(series, steps, _TREND), "secondary")]
-    line += [(f"{_share(late(series, steps)):>6}", "") for series in (whole.zeros, whole.lost)]
+    for name in ("gradient_norm", "update"):
+        number, bars = _number(late_measure(whole, name, steps)), trend(getattr(whole, name), steps, _TREND)
+        line += [(f"  {number:>8} ", ""), (bars, "secondary")]
+    line += [(f"{_share(late_measure(whole, name, steps)):>6}", "") for name in ("zeros", "lost")]
     if has_rates:
         groups = {each.group for layer in branch.layers if layer.state == "trained" for each in layer.parameters}
         rates = {_number(late(health.learning_rates.get(group, []), steps)) for group in groups}

@@ -16,7 +16,7 @@ def test_the_log_tells_what_was_decided(project):
     project.env["GRADSAN_DEBUG"] = "my debug.log"
     assert project.run("--select", "stale-gradient", "train.py").returncode == 1
     log = (project.folder / "my debug.log").read_text()
-    assert re.findall(r"sensor (\w+) is on", log) == ["gradients", "step_signatures"]
+    assert re.findall(r"sensor (\w+) is on", log) == ["gradients", "step_signatures", "health"]
     assert re.search(r"warning stale-gradient \S+train.py:7 is reported", log)
     assert "step 48: watching lightly" in log
 

@@ -48,6 +48,7 @@ class Kernel:
         cells.append(nbformat.v4.new_code_cell(source))
         cell = self._client.execute_cell(cells[-1], len(cells) - 1)
         self.name = f"In[{cell.execution_count}]"
+        self.outputs = cell.outputs
         return shown(cell)
 
 
@@ -159,6 +160,14 @@ def test_a_cell_after_long_training_is_watched_closely(kernel):
         kernel.run(cell)
     text = kernel.run("y = x.exp()\ny += 1\ny.sum().backward()")
     assert rules_in(text) == ["saved-tensor-modified"] and "inferred" not in text
+
+
+def test_the_health_is_drawn(kernel):
+    for cell in (NET, MODEL, OPTIMIZER, TRAIN.format(5), "%gradsan health"):
+        kernel.run(cell)
+    [output] = kernel.outputs
+    assert output["data"]["text/plain"].startswith("gradsan: health: both layers train")
+    assert output["data"]["text/html"].startswith('<iframe title="training health"')
 
 
 def test_off_unload_and_bad_usage(kernel):

@@ -140,7 +140,7 @@ def test_the_fault_stays_in_view(tab):
 
 
 def test_one_control_returns_to_the_fault(tab):
-    for leave in (lambda: search(tab, "layers.3.norm2.bias"), lambda: drag(tab, middle(tab, FAULT), 0, 300)):
+    for leave in (lambda: search(tab, "layers.3.norm2.bias"), lambda: drag(tab, middle(tab, FAULT), 0, -300)):
         leave()
         assert not in_view(tab, FAULT) and tab.locator("[data-do=fault].away").count() == 1
         press(tab, "fault")

@@ -17,7 +17,7 @@ class Block(nn.Module):
 
 def train() -> None:
     model = nn.Sequential(nn.Linear(8, 256), Block(256), nn.Linear(256, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     inputs, targets = torch.randn(32, 8), torch.randn(32, 1)
     for _ in range(10):
         loss = (model(inputs) - targets).square().mean()

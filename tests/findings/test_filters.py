@@ -1,10 +1,16 @@
 """`select`, `ignore` and ignore comments."""
 
+from unittest.mock import Mock
+
 import pytest
 
-from gradsan.findings.filters import is_silenced
 from gradsan.findings.model import Event, Finding, Place
+from gradsan.session.verdicts import Verdicts
 from gradsan.settings import Settings
+
+
+def is_silenced(finding, settings):
+    return not Verdicts(settings, Mock()).report(finding)
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,6 @@ def is_selected(rule: str, settings: Settings) -> bool:
     return rule not in settings.ignore and (not settings.select or rule in settings.select)
 
 
-def is_silenced(finding: Finding, settings: Settings) -> bool:
-    """Whether `select`, `ignore` or a comment at one of the finding's places turns it off."""
-    return not is_selected(finding.rule, settings) or silencing_comment(finding) is not None
-
-
 def silencing_comment(finding: Finding) -> Silenced | None:
     for place in (finding.cause, *(event.place for event in finding.events)):
         for line, directive in _directives(place):

@@ -80,8 +80,12 @@ class HealthSamples(Sensor):
         self.totals.is_wanted = self._is_wanted
         self.totals.install()
 
+    @property
+    def _step(self) -> int:
+        return self.history.step + self._inner_steps
+
     def _is_wanted(self) -> bool:
-        step = self.history.step + self._inner_steps
+        step = self._step
         if step >= self._next:
             self._count()
             self._column, self._next = step, sampled_from(step + 1, self._least_stride)
@@ -121,7 +125,7 @@ class HealthSamples(Sensor):
 
     def stepping(self, update: Update) -> None:
         self._has_stepped_inside = bool(self.threads.passes) and self.threads.running_pass is not None
-        if self.history.step + self._inner_steps >= self._next or update.optimizer not in self._sampled:
+        if self._step >= self._next or update.optimizer not in self._sampled:
             with private.without_overrides():
                 self._is_wanted()
                 self._begin(update.optimizer)
@@ -133,8 +137,7 @@ class HealthSamples(Sensor):
 
     def verdict_changed(self) -> None:
         """The run may end before the next sample, as after a NaN."""
-        step = self.history.step + self._inner_steps
-        if self._extras < _MOST_EXTRAS and self._next > (soonest := max(step, self._column + 1)):
+        if self._extras < _MOST_EXTRAS and self._next > (soonest := max(self._step, self._column + 1)):
             self._next, self._extras = soonest, self._extras + 1
 
     def concluding(self) -> None:

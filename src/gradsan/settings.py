@@ -17,3 +17,6 @@ class Settings:
     health: bool = False
     # The first and the last step to watch closely, instead of sampling.
     watch_steps: tuple[int, int] | None = None
+    # The folder into which each process writes a trace of its first steps, and how many those are.
+    trace_folder: str = ""
+    trace_steps: int = 0

@@ -21,7 +21,7 @@ from gradsan.settings import Settings
 STEPS = 2000
 
 
-def _child(path, environment, outputs, cwd, enter):
+def _child(command, environment, outputs, cwd, enter):
     import atexit
 
     from gradsan.launch.attach import attach
@@ -36,7 +36,8 @@ def _child(path, environment, outputs, cwd, enter):
     os.chdir(cwd)
     if enter:
         enter()
-    sys.argv, sys.path[0], sys.dont_write_bytecode = [path], str(Path(path).parent), True
+    path = command[0]
+    sys.argv, sys.path[0], sys.dont_write_bytecode = command, str(Path(path).parent), True
     atexit._clear()
     (mirror if "GRADSAN_MIRROR" in environment else renames).install()
     attach(environment)
@@ -58,7 +59,7 @@ def _child(path, environment, outputs, cwd, enter):
 def launch(command, settings, *, env, cwd, enter, spool_in, stdout, stderr, complete, **_):
     with tempfile.TemporaryDirectory(dir=spool_in) as folder:
         environment = {**env, "GRADSAN_SPOOL": folder, "GRADSAN_SETTINGS": json.dumps(asdict(settings))}
-        child = _context.Process(target=_child, args=(command[0], environment, (stdout.name, stderr.name), cwd, enter))
+        child = _context.Process(target=_child, args=(command, environment, (stdout.name, stderr.name), cwd, enter))
         child.start()
         child.join()
         spool = Spool(Path(folder))

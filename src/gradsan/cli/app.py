@@ -7,6 +7,7 @@ from typing import NoReturn
 import click
 
 from gradsan._version import __version__
+from gradsan.cli.compare import compare
 from gradsan.cli.demo import demo
 from gradsan.cli.explain import explain
 from gradsan.cli.fix import fix
@@ -19,7 +20,9 @@ from gradsan.launch.signals import exit_like
 from gradsan.render.terminal import remark
 
 
-@click.group(commands=[run, fix, report, explain, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, fix, compare, report, explain, demo], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, message="gradsan %(version)s")
 def app() -> None:
     """A sanitizer for PyTorch's autograd: names the line behind a wrong or failing gradient."""

@@ -28,6 +28,16 @@ def options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
+def check_targets(targets: dict[str, Path]) -> None:
+    """Each file that a command is to write, by its option."""
+    for name, path in targets.items():
+        check_writable(path)
+        if path.suffix == ".py":  # `--json train.py ...`, with the report's name forgotten
+            raise InputError(f"--{name} would overwrite {path.name}; give it a name such as report.{name}")
+    if len({path.resolve() for path in targets.values()}) < len(targets):
+        raise InputError("two reports would go to the same file")
+
+
 @dataclass
 class ReportFiles:
     targets: dict[str, Path]
@@ -39,12 +49,7 @@ class ReportFiles:
     def take(cls, flags: dict[str, Any]) -> "ReportFiles":
         """Removes its own flags, and fails now rather than after the run."""
         targets = {name: path.absolute() for name in _FORMATS if (path := flags.pop(name))}
-        for name, path in targets.items():
-            check_writable(path)
-            if path.suffix == ".py":  # `--json train.py ...`, with the report's name forgotten
-                raise InputError(f"--{name} would overwrite {path.name}; give it a name such as report.{name}")
-        if len({path.resolve() for path in targets.values()}) < len(targets):
-            raise InputError("two reports would go to the same file")
+        check_targets(targets)
         baseline = flags.pop("baseline")
         files = cls(targets, read_report(baseline), baseline.name) if baseline else cls(targets, None)
         if folder := flags.pop("tensorboard"):

@@ -31,15 +31,19 @@ def write_report(report: Report, path: Path) -> None:
 
 
 def write_text(text: str, path: Path) -> None:
+    write_bytes(text.encode("utf-8", "backslashreplace"), path)
+
+
+def write_bytes(data: bytes, path: Path) -> None:
     """Replace the file in one move, so that no reader sees half a report."""
     try:
         if is_device(path):
-            path.write_text(text, "utf-8", "backslashreplace")
+            path.write_bytes(data)
             return
         target = Path(os.path.realpath(path))
         draft = target.with_name(f".gradsan-{os.getpid()}.tmp")
         try:
-            draft.write_text(text, "utf-8", "backslashreplace")
+            draft.write_bytes(data)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

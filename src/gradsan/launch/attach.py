@@ -19,9 +19,13 @@ def attach(environment: Mapping[str, str]) -> None:
         if isinstance(value, list):
             fields[name] = tuple(value)
     settings, sink = Settings(**fields), SpoolSink(environment["GRADSAN_SPOOL"])
-    if "GRADSAN_TRIAL" in environment:
-        from gradsan.launch.rerun.watcher import TrialWatcher
+    if "GRADSAN_TRIAL" in environment and settings.trace_steps:
+        from gradsan.launch.rerun.tracing import TracingWatcher
 
-        TrialWatcher(settings, sink, environment).start(whole_process=True)
+        TracingWatcher(settings, sink, environment).start(whole_process=True)
+    elif "GRADSAN_TRIAL" in environment:
+        from gradsan.launch.rerun.checking import CheckingWatcher
+
+        CheckingWatcher(settings, sink, environment).start(whole_process=True)
     else:
         ProcessWatcher(settings, sink).start(whole_process=True)

@@ -32,6 +32,14 @@ class ProcessWatcher(Watcher):
         self._spool = sink
         self._has_autograd_raised = False
 
+    def start(self, *, whole_process: bool = False) -> None:
+        super().start(whole_process=whole_process)
+        if self._settings.trace_folder and self._monitor is not None:
+            # Imported late, since few runs need it.
+            from gradsan.launch.trace_writer import TraceWriter
+
+            TraceWriter(self._settings.trace_folder, self._monitor.probe)
+
     def shared(self, trace: Trace) -> None:
         self._spool.share(trace)
 

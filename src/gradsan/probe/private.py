@@ -365,6 +365,16 @@ def without_wrappers(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
+def is_piece_of_flat(tensor: Any) -> bool:
+    """Whether FSDP1 has made it, which does not say where in the whole parameter it lies."""
+    return not vars(tensor).keys().isdisjoint(("_fsdp_flattened", "_is_flat_param"))
+
+
+def is_replica(module: Any) -> bool:
+    """Whether DataParallel has made it for one forward."""
+    return "_is_replica" in vars(module)
+
+
 def unscales_itself(optimizer: Any) -> bool:
     """Whether `GradScaler.step` leaves the unscaling to the optimizer, as it does to fused ones."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))

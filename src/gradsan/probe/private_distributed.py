@@ -73,6 +73,21 @@ def shard_of(tensor: Any) -> tuple[int, int]:
     return shard, count
 
 
+def offsets_of(tensor: Any) -> dict[int, int] | None:
+    """Where this rank's part begins, in each dimension that is sharded. None if the part is not one plain block."""
+    offsets: dict[int, int] = {}
+    if (layout := layout_of(tensor)) is not None:
+        (mesh, placements), sizes = layout, list(tensor.shape)
+        for axis, (placement, at) in enumerate(zip(placements, mesh.get_coordinate() or (), strict=False)):
+            if type(placement).__name__ == "Shard":
+                dim, chunk = placement.dim, -(-sizes[placement.dim] // mesh.size(axis))
+                start = min(at * chunk, sizes[dim])
+                offsets[dim], sizes[dim] = offsets.get(dim, 0) + start, min(chunk, sizes[dim] - start)
+            elif not placement.is_replicate():
+                return None
+    return offsets
+
+
 def gathered_parameter(sharding: Any) -> Any:
     """What stands in for one of FSDP's sharded parameters in forward and backward."""
     return getattr(sharding, "_unsharded_param", None)

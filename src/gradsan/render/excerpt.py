@@ -15,10 +15,10 @@ def location(place: Place) -> str:
     return f"{short_path(place.file)}:{place.line}{column}"
 
 
-def story(finding: Finding, margin: int) -> Iterator[Line]:
+def story(finding: Finding, margin: int, *, is_in_order: bool = True) -> Iterator[Line]:
     """The events in time order, which need not be source order. `margin` is the width of a line number."""
     events = list(finding.events)
-    numbered = len(events) > 1
+    numbered = is_in_order and len(events) > 1
     with_steps = len({event.step for event in events} - {None}) > 1
     labels = [_label(event, number if numbered else None, with_steps) for number, event in enumerate(events, 1)]
     if finding.cause.source and all(event.place != finding.cause for event in events):

@@ -67,7 +67,7 @@ def _render(**values: object) -> str:
         style=Markup("".join(map(asset, styles))),
         scripts=[Markup(asset(name)) for name in scripts],
         story=_story,
-        excerpt=_excerpt,
+        excerpt=excerpt,
         location=location,
         whereabouts=whereabouts,
         distinct=distinct,
@@ -83,7 +83,7 @@ def _story(finding: Finding) -> list[Event]:
     )
 
 
-def _excerpt(place: Place) -> list[tuple[int, str, str, str]]:
+def excerpt(place: Place) -> list[tuple[int, str, str, str]]:
     """Each line's number, and its text before, in and after the place."""
     rows = [(place.line + row, *underlined(place, row)) for row in rows_of(place)]
     indent = min((min(len(text) - len(text.lstrip()), start) for _, text, start, _ in rows if text), default=0)

@@ -1,1 +1,1 @@
-"""The watched process's end of a rerun for `gradsan fix`: seeded, bounded, and recorded for comparison."""
+"""The watched process's end of a rerun for `fix` or `compare`: seeded, bounded, and recorded for comparison."""

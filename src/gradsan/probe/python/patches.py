@@ -96,6 +96,10 @@ class Patches:
         private.keep_from_compiler(interceptor, callees_too=False)
         self.replace(owner, name, binder(wrapper) if binder else wrapper)
 
+    @property
+    def are_originals_shown(self) -> bool:
+        return self._shown > 0
+
     def show_originals(self, is_shown: bool) -> None:
         """Take the wrappers of functions out while compiled code runs, or put them back."""
         self._shown += 1 if is_shown else -1

@@ -87,7 +87,7 @@ class Roster:
         ordered |= dict.fromkeys(sorted(leaves, key=lambda leaf: leaf.made_clock))
         # The names that findings share would keep what they learn this early.
         found = Names(self.stacks, self.tensors).of_leaves(leaves)
-        names = {leaf: private.without_wrappers(found.get(leaf) or _assigned_name(leaf)) for leaf in ordered}
+        names = {leaf: private.without_wrappers(found.get(leaf) or assigned_name(leaf)) for leaf in ordered}
         self._models.update(names[leaf].partition(".")[0] for leaf in found if self._takes_part(leaf))
         for leaf, name in names.items():
             is_member = self._takes_part(leaf) or name.partition(".")[0] in self._models
@@ -149,7 +149,7 @@ def _numbered(name: str) -> Iterator[str]:
     return (name + f" #{turn}" * (turn > 1) for turn in count(1))
 
 
-def _assigned_name(leaf: Leaf) -> str:
+def assigned_name(leaf: Leaf) -> str:
     """Its own, or that of the list that it was made for."""
     syntax = innermost(leaf.made_at)
     whole = syntax.at(syntax.statement.value) if isinstance(syntax.statement, ast.Assign) else syntax

@@ -33,8 +33,12 @@ class Shards:
     # The call that last switched the reduction off, for each module.
     _off: weakref.WeakKeyDictionary[Any, Stack] = field(default_factory=weakref.WeakKeyDictionary)
     _held: list[Leaf] = field(default_factory=list)
+    _is_installed: bool = False
 
     def install(self) -> None:
+        if self._is_installed:
+            return
+        self._is_installed = True
         self.patches.when_imported(private_distributed.SHARDED_PARAMETERS, "FSDP's parameters", self._patch)
         self.patches.when_imported(private_distributed.SHARDED_MODULES, "FSDP's reductions", self._tap)
 

@@ -50,20 +50,22 @@ class Names:
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._leaves: weakref.WeakKeyDictionary[Leaf, str | None] = weakref.WeakKeyDictionary()
 
-    def of_module(self, module: weakref.ref[Any] | None) -> str | None:
+    def of_module(self, module: weakref.ref[Any] | None, *, may_scan: bool = True) -> str | None:
         """As in `model.blocks.2`."""
-        return self._path(module() if module else None)
+        thing = module() if module else None
+        return self._path(thing) if may_scan else self._scanned(thing)
 
     def of_leaf(self, leaf: Leaf) -> str | None:
         if leaf not in self._leaves:
             self._leaves[leaf] = self._path(leaf.tensor())
         return self._leaves[leaf]
 
-    def of_leaves(self, leaves: Iterable[Leaf]) -> dict[Leaf, str]:
+    def of_leaves(self, leaves: Iterable[Leaf], *, may_scan: bool = True) -> dict[Leaf, str]:
         """The names of the leaves that have one. Scans the heap once at most."""
         tensors = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None}
         variables = self._variables()
-        if any(leaf.is_parameter and id(t) not in variables and not self._scanned(t) for leaf, t in tensors.items()):
+        parameters = (tensor for leaf, tensor in tensors.items() if leaf.is_parameter and may_scan)
+        if any(id(tensor) not in variables and not self._scanned(tensor) for tensor in parameters):
             self._scan()
         return {leaf: name for leaf, t in tensors.items() if (name := self._scanned(t) or variables.get(id(t)))}
 

@@ -23,7 +23,12 @@ import workloads
 
 import gradsan
 from gradsan.api import Watch
+from gradsan.compare.lanes import lanes_in
+from gradsan.compare.storage import write_trace
+from gradsan.compare.trace import STEPS, Trace
+from gradsan.launch.trace_writer import TraceWriter
 from gradsan.probe.sensors.health import HealthSamples
+from gradsan.session.watcher import active_monitor
 from gradsan.settings import Settings
 
 # The steps of each workload, and the targets for the default mode and for --every-step.
@@ -47,6 +52,9 @@ SETTINGS = {
     "every-step": Settings(every_step=True),
     "fewer-rules": Settings(ignore=UPDATE_RULES),
     "timed-health": Settings(health=True),
+    # As `gradsan compare` and `gradsan run --trace` set them.
+    "compare": Settings(select=("unexplained",), every_step=True, trace_steps=STEPS),
+    "run --trace": Settings(trace_steps=STEPS),
 }
 TURNS = 200
 ATTACH = """
@@ -108,9 +116,14 @@ def worker(workload, steps, variant, device, pipe, rank, store):
 
     if watch:
         watch.__enter__()
+    if watch and SETTINGS[variant].trace_steps:
+        store.mkdir()
+        TraceWriter(str(store), active_monitor().probe)
     workload(steps, tick)
     if rank:
         return
+    if watch and SETTINGS[variant].trace_steps:
+        write_trace(Trace(command=[], lanes=lanes_in(store, STEPS)), store / "trace")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     pipe.send(
         {
@@ -119,6 +132,7 @@ def worker(workload, steps, variant, device, pipe, rank, store):
             "peak": peak,
             "health": sum(health_times),
             "sizes": sizes,
+            "trace": (store / "trace").stat().st_size if store.is_dir() else 0,
             "findings": len(watch.findings) if watch else 0,
         }
     )
@@ -183,6 +197,20 @@ def health(options):
     return is_within
 
 
+def trace(options):
+    """The steps that are traced, and one more, at whose start the last of them is written."""
+    is_within = True
+    for name in ("transformer", "cnn", "mlp"):
+        variants = "plain", "compare", "run --trace"
+        races = [race(getattr(workloads, name), STEPS + 1, variants, options.device) for _ in range(5)]
+        ratios = {v: statistics.median(r[v]["seconds"] / r["plain"]["seconds"] for r in races) for v in variants[1:]}
+        shown, size = ", ".join(f"{v} {ratio:.2f}" for v, ratio in ratios.items()), races[0]["compare"]["trace"]
+        plain = statistics.median(1e3 * each["plain"]["seconds"] / (STEPS + 1) for each in races)
+        print(f"{name}: plain {plain:.1f} ms a step; {shown}; {size / 1e6:.2f} MB for {STEPS} steps", flush=True)
+        is_within &= name != "transformer" or (max(ratios.values()) <= 1.3 and size < 1e6)
+    return is_within
+
+
 def memory(options):
     results = race(workloads.mlp, 20_000, VARIANTS[2:], options.device)
     growth = {variant: result["sizes"][20_000] - result["sizes"][2000] for variant, result in results.items()}
@@ -236,6 +264,7 @@ def main():
     parts |= {
         "update-rules": update_rules,
         "health": health,
+        "trace": trace,
         "memory": memory,
         "scaling": scaling,
         "start-up": start_up,

@@ -79,8 +79,8 @@ def test_no_rule_has_more_than_five_files_to_itself(rule):
     assert len(files_behind(own_files(rule)) - shared) <= 5
 
 
-def test_each_sensor_serves_a_rule_or_the_health_and_asks_only_for_tools():
-    sensors = {"health", *(name for rule in RULES.values() for name in rule.sensors)}
+def test_each_sensor_serves_a_rule_the_health_or_the_trace_and_asks_only_for_tools():
+    sensors = {"health", "trace", *(name for rule in RULES.values() for name in rule.sensors)}
     assert sensors == {path.stem for path in (PACKAGE / "probe" / "sensors").glob("[!_]*.py")}
     for name in sensors:
         names = vars(importlib.import_module(f"gradsan.probe.sensors.{name}"))

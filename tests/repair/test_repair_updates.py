@@ -1,11 +1,13 @@
 """An edit never changes the updates of parameters that were trained rightly."""
 
 import pytest
+import torch
 from forked import write_program
 from forked_fix import fix
 from verdicts import judged
 
 from gradsan.findings.model import Finding, Place
+from gradsan.probe.read.sketches import sketches_of
 from gradsan.repair.traces import Record, Trace
 from gradsan.repair.updates import Updates
 
@@ -103,11 +105,14 @@ def test_clipping_over_more_parameters_is_no_harm(tmp_path):
     assert [(each.remedy.edit, each.status) for each in outcome.repairs] == [("wrap-container", "checked")]
 
 
+ONE, OTHER = sketches_of([torch.tensor([0.6, 0.8]), torch.tensor([0.8, -0.6])])
+
+
 def trace(*rows):
     """A pass is its caller and the names that it reaches. An update is its optimizer, gradients and passes."""
     records = []
     for by, gradients, *passes in rows:
-        sizes = {name: [1.0, 0.5] for name in gradients} if isinstance(gradients, str) else gradients
+        sizes = dict.fromkeys(gradients, ONE) if isinstance(gradients, str) else gradients
         records.append(Record("update" if passes else "pass", 0, [], sizes, by, dict.fromkeys(sizes, passes)))
     return Trace(records)
 
@@ -128,7 +133,7 @@ def test_an_update_may_lose_only_a_pass_that_is_anothers(first, is_harm):
 
 def test_reviving_one_optimizers_parameters_leaves_the_others_alone():
     before = trace((0, "ab"), (0, "a", 0), (1, "b", 0))
-    turned, revived = {"a": [1.0, -0.5]}, {"b": [1.0, -0.5], "c": [1.0, 0.5]}
+    turned, revived = {"a": OTHER}, {"b": OTHER, "c": ONE}
     own, other = (trace((0, "abc"), (0, first, 0), (1, revived, 0)) for first in ("a", turned))
     assert Updates(before, own).other_first_update(may_change_graph=True) is None
     assert Updates(before, other).other_first_update(may_change_graph=True) is before.records[1]

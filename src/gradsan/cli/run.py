@@ -19,6 +19,7 @@ from gradsan.common.units import counted
 from gradsan.findings.report import Report
 from gradsan.launch.supervisor import supervise
 from gradsan.render.terminal import remark
+from gradsan.render.text import short_path
 from gradsan.repair.suggest import with_changes
 from gradsan.settings import Settings
 
@@ -93,6 +94,9 @@ def _traced(
     with tempfile.TemporaryDirectory(prefix="gradsan-", ignore_cleanup_errors=True) as folder:
         report = launch(replace(settings, trace_folder=folder, trace_steps=steps))
         trace = trace_of(report, Path(folder), steps)
+    # It may be read in another checkout.
+    for lane in trace.lanes:
+        lane.places = {key: replace(place, file=short_path(place.file)) for key, place in lane.places.items()}
     try:
         if not trace.lanes:
             raise InputError(f"{path.name} was not written: the program called no module and ran no backward")

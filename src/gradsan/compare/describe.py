@@ -62,11 +62,11 @@ def describe(parting: Parting, labels: Labels) -> Difference:
     )
 
 
-def _factor_words(factor: float) -> str:
-    sign, size = "-" * (factor < 0), abs(factor)
-    if is_round(factor):
-        return sign + (f"{size:,.0f}" if size > 1 else f"1/{1 / size:,.0f}")
-    return f"{factor:.{max(3, 2 - math.floor(math.log10(abs(size - 1) or 1)))}g}"
+def _factor_words(factor: float, labels: Labels) -> str:
+    ratio = max(abs(factor), 1 / abs(factor))
+    digits = max(3, 2 - math.floor(math.log10(ratio - 1 or 1)))
+    times = f"{ratio:,.0f}" if is_round(ratio) else f"{ratio:.{digits}g}"
+    return f"is {times} times as large in {labels[abs(factor) > 1]}" + ", with the opposite sign" * (factor < 0)
 
 
 def _how(pair: Pair, pattern: Pattern, labels: Labels) -> str:
@@ -87,7 +87,7 @@ def _how(pair: Pair, pattern: Pattern, labels: Labels) -> str:
         case "sign":
             return f"has the opposite sign in {b}"
         case "factor":
-            return f"is {_factor_words(pattern.factor or 0)} times as large in {b}"
+            return _factor_words(pattern.factor or 1, labels)
         case "order":
             return f"has the same values in another order in {b}"
         case "random":
@@ -96,8 +96,9 @@ def _how(pair: Pair, pattern: Pattern, labels: Labels) -> str:
 
 
 def _batch_rows(stage: Stage, side: int) -> int:
-    """Of the step's first batch."""
-    given = (each for call in stage.sides[side][0].step.calls if call.has_grad for each in call.batch.values())
+    """Of the step's last batch."""
+    calls = reversed(stage.sides[side][0].step.calls)
+    given = (each for call in calls if call.has_grad for each in call.batch.values())
     return next((each.shape[0] for each in given if each.shape), 0)
 
 
@@ -114,10 +115,11 @@ def _pattern_notes(stage: Stage, pair: Pair, pattern: Pattern, labels: Labels) -
     ratio = round(max(abs(pattern.factor), 1 / abs(pattern.factor))) if is_round(pattern.factor) else 0
     for side in (1, 0) if ratio else ():
         ranks, passes = len(stage.sides[side]), stage.passes(side)
-        counts = {"ranks": ranks, "micro-batches": passes, "samples in a batch": _batch_rows(stage, side)}
-        counts |= {"ranks times micro-batches": ranks * passes} if ratio not in counts.values() else {}
+        counts = {"ranks": ranks, "micro-batches": passes}
+        if ratio not in counts.values():
+            counts = {"ranks times micro-batches": ranks * passes, "samples in a batch": _batch_rows(stage, side)}
         if meanings := [meaning for meaning, count in counts.items() if count == ratio]:
-            yield f"{ratio:,} is the number of {' and of '.join(meanings[:2])} in {labels[side]}"
+            yield f"{ratio:,} is the number of {' and of '.join(meanings)} in {labels[side]}"
             return
 
 
@@ -216,10 +218,11 @@ def _agreed(stage: Stage, pair: Pair) -> str:
     elif weights := [each for each in earlier if each.what == "weights"]:
         parts.append("the initial weights" if pair.what != "weights" else counted(len(weights), "other parameter"))
     for what in ("batch", "output", "loss", "gradient", "update"):
-        same = [each for each in earlier if each.what == what]
+        same = [each for each in earlier if each.what == what and not each.is_input]
         if same and what == pair.what:
-            how = "equal bits" if same[-1].has_equal_bits else f"to {gap_words(same[-1].gap)}"
-            parts.append(f"last of all {subject(same[-1])} ({how})")
+            parts.append(subject(same[-1]) + f" (to {gap_words(same[-1].gap)})" * bool(same[-1].gap))
         elif same and not any(each.differs for each in stage.only(same[0].what)):
             parts.append(f"the {what}" + "s" * (what in ("output", "gradient")))
+    if pair.calls and any(each.is_input and each.calls == pair.calls for each in earlier):
+        parts.append(f"the input of `{pair.names[0]}`")
     return ", ".join(parts[:-1]) + " and " * (len(parts) > 1) + "".join(parts[-1:])

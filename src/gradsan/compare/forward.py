@@ -36,6 +36,10 @@ def _with_grad(calls: list[Call]) -> list[Call]:
     return [call for call in calls if call.has_grad]
 
 
+def _shapes(call: Call) -> list[tuple[int, ...]]:
+    return [sketch.shape for sketch in (*call.batch.values(), *call.outputs.values())]
+
+
 def _keys(ours: Mapping[str, Sketch], theirs: Mapping[str, Sketch], *, is_pooled: bool) -> Iterator[tuple[str, str]]:
     """An argument may be passed by position on one side and by name on the other."""
     free = [key for key in theirs if key not in ours]
@@ -73,6 +77,9 @@ def _call_pairs(
         a, b = calls[0][name], calls[1][other]
         if not (stage.is_split_alike and len(a) == len(b)) and _with_grad(a) and _with_grad(b):
             a, b = _with_grad(a), _with_grad(b)
+            # One side has made a dry run first.
+            if stage.is_split_alike and _shapes(a[-1]) == _shapes(b[-1]):
+                a, b = a[-len(b) :], b[-len(a) :]
         if len(a) == len(b) and len(ours) == len(theirs):
             partners |= dict(zip(map(id, a), b, strict=True))
         elif a[0].has_grad == b[0].has_grad:

@@ -19,7 +19,7 @@ _TOTAL, _SUMS, _GRID = 2, 3, 3 + SIDE
 LENGTH = _GRID + SIDE * SIDE
 _FEWEST_COLUMNS = 16
 _SINGLE_RANGE = 1e-25, 1e35
-_WORD = 1 << 32
+CHECKSUMS = 1 << 48
 # The gap between 1 and the next number. `tfloat32` is what a GPU may round float32 products to.
 EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "tfloat32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
@@ -40,7 +40,7 @@ class Sketch:
     # Of the whole tensor, also if this is a shard.
     shape: tuple[int, ...]
     packed: str
-    # Of the bits. None for a sketch that was computed from others.
+    # Of the bits. None for a difference, a transpose or a pool.
     checksum: int | None = None
     # Such elements count as 0 in the numbers.
     nonfinite: Literal["", "NaN", "Inf"] = ""
@@ -86,9 +86,11 @@ class Sketch:
         return replace(self, packed=pack(numbers, is_precise=True), checksum=None)
 
     def scaled(self, factor: float) -> "Sketch":
+        """It keeps the checksum, so two runs that scale their losses alike still have equal bits."""
         if factor == 1:
             return self
-        return self._with([each * (abs(factor) if at < _TOTAL else factor) for at, each in enumerate(self.numbers)])
+        numbers = [each * (abs(factor) if at < _TOTAL else factor) for at, each in enumerate(self.numbers)]
+        return replace(self._with(numbers), checksum=self.checksum)
 
     def minus(self, other: "Sketch") -> "Sketch":
         """Its norm is an estimate, and the sum of its magnitudes is not known."""
@@ -113,7 +115,7 @@ def assembled(shards: Iterable[Sketch]) -> Sketch:
     """The whole tensor's. A shard that several ranks hold counts once."""
     # An empty shard may begin where another does.
     parts = list({shard.corner: shard for shard in sorted(shards, key=lambda shard: shard.norm > 0)}.values())
-    return replace(_added(parts), checksum=sum(part.checksum or 0 for part in parts) % _WORD)
+    return replace(_added(parts), checksum=sum(part.checksum or 0 for part in parts) % CHECKSUMS)
 
 
 def pooled(batches: Sequence[Sketch]) -> Sketch:
@@ -154,5 +156,5 @@ def have_equal_bits(ours: Sketch | None, theirs: Sketch | None) -> bool:
     if ours is None or theirs is None:
         return ours is theirs
     is_alike = ours.checksum is not None and (ours.checksum, ours.dtype) == (theirs.checksum, theirs.dtype)
-    # The checksum alone misses an even number of changed signs.
+    # The checksum alone may miss two changed signs in one row.
     return is_alike and are_comparable(ours, theirs) and distance(ours, theirs) <= 1e-4 * ours.norm

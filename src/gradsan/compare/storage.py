@@ -3,7 +3,6 @@
 import gzip
 import json
 import math
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,29 +11,10 @@ import msgspec
 
 from gradsan.common.errors import InputError
 from gradsan.compare.sketches import Sketch
-from gradsan.compare.trace import FORMAT, Lane, Step, Trace
+from gradsan.compare.trace import FORMAT, Step, Trace
 from gradsan.findings.storage import write_bytes
 
-MAGIC = b"\x1f\x8b"
-
-
-def lanes_in(folder: Path, most_steps: int) -> list[Lane]:
-    """What the processes of a run have written. One that resumes after another of its rank continues its lane."""
-    lanes: dict[tuple[int | None, str], Lane] = {}
-    for path in sorted(folder.glob("*.steps")):
-        # A killed process may leave half a line.
-        for line in path.read_bytes().split(b"\n")[:-1]:
-            part = msgspec.convert(json.loads(line), Lane)
-            lane = lanes.setdefault((part.rank, part.name), Lane(part.rank, part.name, part.torch, part.is_seeded))
-            lane.places |= part.places
-            # What a process did after its last step is no part of the next one's training.
-            lane.steps = [*(step for step in lane.steps if step.is_whole), *part.steps][:most_steps]
-    training = [lane for lane in lanes.values() if any(step.is_whole or step.losses for step in lane.steps)]
-    return sorted(training or lanes.values(), key=lambda lane: (lane.rank or 0, _by_number(lane.name)))
-
-
-def _by_number(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
+_GZIP = b"\x1f\x8b"
 
 
 def write_trace(trace: Trace, path: Path) -> None:
@@ -47,7 +27,7 @@ def read_trace(path: Path) -> Trace:
         packed = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if not packed.startswith(MAGIC):
+    if not packed.startswith(_GZIP):
         how = "is empty" if not packed else "is not a gradsan trace, or its beginning is damaged"
         raise InputError(f"{path} {how}; `gradsan run --trace FILE` writes a trace")
     try:

@@ -69,7 +69,7 @@ def _rounding_notes(stages: Sequence[Stage]) -> Iterator[str]:
         yield f"A computes in {ours}, and B in {theirs}; the coarsest dtype sets the tolerance"
     harmless = ((s, pair) for s in stages for pair in s.pairs if pair.differs and pair.gap > 1e-3 and not pair.is_input)
     for stage, pair in harmless:
-        yield f"{subject(pair)} differs in step {stage.number}, with no effect on the gradients"
+        yield f"{subject(pair)} differs in step {stage.number}, though the gradients agree"
         return
 
 

@@ -24,7 +24,7 @@ def nudge_for(epsilon: float) -> float:
 
 def _by_dtypes(stage: Stage, pair: Pair, largest_gradient: float) -> float:
     if pair.what == "weights":
-        return 2 * pair.epsilon
+        return max(pair.epsilon, nudge_for(pair.epsilon))
     if pair.what == "update":
         return float(pair.epsilon ** _POWERS["update"]) + 2 * pair.resolution / (pair.scale or 1.0)
     least = float(max(stage.epsilon, pair.epsilon) ** _POWERS[pair.what]) if pair.epsilon or pair.is_pooled else 0.0
@@ -102,8 +102,7 @@ class Tolerances:
             return self._of_gradient(stage, pair, forward)
         if self._sensitivity is not None:
             return self._measured(stage, pair, stage.drift, "weights")
-        # A loss may be the small difference of large terms.
-        cancelling = float(stage.epsilon**0.35) * (pair.what == "loss")
+        cancelling = _of_small_loss(stage, pair) if pair.what == "loss" else 0.0
         return max(cancelling, min(_GAIN * stage.drift, 0.5), self._as_before(pair))
 
     def _measured(self, stage: Stage, pair: Pair, cause: float, of: str, names: tuple[str, str] = ("", "")) -> float:
@@ -136,6 +135,13 @@ class Tolerances:
         # Adam makes a full step of a gradient that is only noise, as in a part of some biases.
         is_vector = any(each and len(each.shape) < 2 for each in pair.sketches)
         return 2.0 if is_vector and not _is_systematic(pair) else _MARGIN * math.sqrt(gradients)
+
+
+def _of_small_loss(stage: Stage, pair: Pair) -> float:
+    """It may be the small difference of terms as large as the model's outputs."""
+    outputs = (each for each in stage.only("output") if each.calls and not each.calls[0].depth)
+    sizes = [each.norm / math.sqrt(each.size) for output in outputs for each in output.sketches if each and each.size]
+    return float(stage.epsilon ** _POWERS["loss"]) * max(sizes, default=1.0) / (pair.scale or 1.0)
 
 
 def _is_systematic(pair: Pair) -> bool:

@@ -49,6 +49,10 @@ class Stepping:
     # For each group, its parameters and its options as text.
     groups: list[tuple[list[str], dict[str, str]]]
     has_state: bool
+    # Counts the optimizers in the order of their making.
+    number: int
+    # Orders the steps of several threads.
+    clock: int
 
 
 @dataclass
@@ -75,12 +79,20 @@ class Step:
     # False for what a run does after its last step, such as an evaluation.
     is_whole: bool = False
 
+    @property
+    def is_only_a_pass(self) -> bool:
+        """Whether it has gradients, which neither an optimizer nor the program has applied."""
+        return bool(self.gradients) and not (self.optimizers or self.by_hand)
+
 
 @dataclass
 class Lane:
     """The steps of one rank, or of one thread or process that trains by itself."""
 
     rank: int | None
+    # Empty for a rank.
+    process: str
+    # Of the thread.
     name: str
     torch: str
     # Whether a seed had been set when it began to train.

@@ -10,8 +10,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from gradsan.common.errors import InputError
+from gradsan.compare.lanes import lanes_in
 from gradsan.compare.procedure import Nudge
-from gradsan.compare.storage import lanes_in, read_trace
+from gradsan.compare.storage import read_trace
 from gradsan.compare.trace import Trace
 from gradsan.findings.report import Report
 from gradsan.launch.private_runs import PrivateRuns, with_real_paths

@@ -31,8 +31,8 @@ class TraceWriter:
         if key not in self._lanes:
             # The process group may be gone by the last step.
             rank = current_rank()
-            name = thread if rank is not None else f"{multiprocessing.current_process().name} {thread}"
-            lane = Lane(rank, name, str(torch.__version__), torch.initial_seed() != self._first_seed)
+            process = multiprocessing.current_process().name * (rank is None)
+            lane = Lane(rank, process, thread, str(torch.__version__), torch.initial_seed() != self._first_seed)
             self._lanes[key] = os.path.join(self._folder, f"{time.time_ns()}-{os.getpid()}.steps"), lane, 0
         path, lane, told = self._lanes[key]
         places = list(self._names.places.items())

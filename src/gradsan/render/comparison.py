@@ -29,7 +29,7 @@ def difference_notes(difference: Difference) -> list[str]:
     if difference.size and difference.tolerance:
         size = f"that is a difference of {gap_words(difference.size)}; " * bool(difference.pattern)
         notes.append(f"{size}rounding could explain up to {gap_words(difference.tolerance)} here")
-    return notes + [f"still the same: {difference.agreed}"] * bool(difference.agreed)
+    return notes + [f"just before, these agreed: {difference.agreed}"] * bool(difference.agreed)
 
 
 def _difference_lines(difference: Difference, title: str, role: str) -> Iterator[Line]:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-# A tensor's norm and a projection of it. None if it could not be read.
-Signature = list[float] | None
+from gradsan.compare.sketches import Sketch, are_comparable, distance, norm_of
+
 _TOLERANCE = 2e-4
 # Gradients that cancel to nothing, like that of a bias before BatchNorm, are rounding noise beside the largest.
 _NOISE = 1e-5
@@ -30,8 +30,9 @@ class Record:
     # "pass", "update" or "error".
     kind: str
     step: int
-    losses: list[Signature]
-    gradients: dict[str, Signature]
+    # None for a tensor that is missing or could not be read.
+    losses: list[Sketch | None]
+    gradients: dict[str, Sketch | None]
     # Which call of backward, or which optimizer or hand-written update, counted in the order of their first use.
     by: int = 0
     # Of an update: for each parameter, the numbers of the passes whose gradients it applies.
@@ -39,7 +40,7 @@ class Record:
 
     @cached_property
     def noise(self) -> float:
-        return _NOISE * max((size[0] for size in self.gradients.values() if size), default=0.0)
+        return _NOISE * max(map(norm_of, self.gradients.values()), default=0.0)
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Trace:
             crash = msgspec.json.decode((folder / "crash.json").read_bytes(), type=Crash)
         except (OSError, msgspec.DecodeError):
             crash = None
-        return cls([Record(**json.loads(line)) for line in lines], output, crash)
+        return cls([msgspec.convert(json.loads(line), Record) for line in lines], output, crash)
 
     def only(self, *kinds: str) -> list[Record]:
         return [record for record in self.records if record.kind in kinds]
@@ -105,20 +106,20 @@ class Trace:
     def fed(self, since_step: int = 0) -> set[str]:
         """The parameters that get a gradient other than zero."""
         records = [record for record in self.only("update") or self.only("pass") if record.step >= since_step]
-        return {name for r in records for name, size in r.gradients.items() if _is_trained(name) and size and size[0]}
+        return {name for r in records for name, grad in r.gradients.items() if _is_trained(name) and is_fed(grad)}
+
+
+def is_fed(gradient: Sketch | None) -> bool:
+    return gradient is not None and bool(gradient.norm or gradient.nonfinite)
 
 
 def _is_trained(name: str) -> bool:
     return not name.startswith(("input", "result"))
 
 
-def agree(ours: Signature, theirs: Signature, floor: float = 0.0) -> bool:
-    if ours is None or theirs is None:
-        return ours == theirs or all(size is None or size[0] <= floor for size in (ours, theirs))
-    slack = _TOLERANCE * max(ours[0], theirs[0]) + floor
-    return all(
-        abs(a - b) <= slack or a == b or (math.isnan(a) and math.isnan(b)) for a, b in zip(ours, theirs, strict=True)
-    )
+def agree(ours: Sketch | None, theirs: Sketch | None, floor: float = 0.0) -> bool:
+    slack = _TOLERANCE * max(norm_of(ours), norm_of(theirs)) + floor
+    return are_comparable(ours, theirs) and distance(ours, theirs) <= slack
 
 
 def first_other_loss(ours: Iterable[Record], theirs: Iterable[Record]) -> Record | None:

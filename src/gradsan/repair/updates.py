@@ -6,7 +6,7 @@ It goes by what the reruns recorded, and not by what the finding says, since a r
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from gradsan.repair.traces import Record, Trace, agree
+from gradsan.repair.traces import Record, Trace, agree, is_fed
 
 # The recorder knows no more than this many of the passes in a `.grad`.
 _MOST_PASSES = 8
@@ -49,13 +49,13 @@ class Updates:
     def _differs(self, slot: Slot, scale: float = 1.0) -> bool:
         old, new = self._before.updates.get(slot), self._after.updates[slot]
         ours = old.gradients[slot[1]] if old else None
-        return not agree(ours and [scale * each for each in ours], new.gradients[slot[1]], new.noise)
+        return not agree(ours and ours.scaled(scale), new.gradients[slot[1]], new.noise)
 
     def _trained(self) -> Iterator[tuple[Slot, Record, Record]]:
         """The updates that had a gradient to apply before the edit, each with its counterpart."""
         for (count, name), old in self._before.updates.items():
             new, size = self._after.updates.get((count, name)), old.gradients[name]
-            if count <= self._paired and new and size and size[0] and old.passes.get(name):
+            if count <= self._paired and new and is_fed(size) and old.passes.get(name):
                 yield (count, name), old, new
 
     def wrong_losses(self) -> str | None:
@@ -100,6 +100,8 @@ class Updates:
 
 
 def _scale(old: Record, new: Record) -> float:
-    sizes = [(size[0], other[0]) for name, size in old.gradients.items() if size and (other := new.gradients.get(name))]
+    sizes = [
+        (size.norm, other.norm) for name, size in old.gradients.items() if size and (other := new.gradients.get(name))
+    ]
     ours, theirs = max(sizes, default=(1.0, 1.0))
-    return theirs / ours
+    return theirs / ours if ours else 1.0

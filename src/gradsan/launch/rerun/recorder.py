@@ -1,4 +1,4 @@
-"""Writes a few numbers for each loss and gradient, enough to tell whether two runs agree."""
+"""Writes a sketch of each loss and gradient of each pass, enough to tell whether two runs agree."""
 
 import json
 import os
@@ -11,17 +11,10 @@ from gradsan.history.values import Applied, Backward, Leaf, Value
 from gradsan.launch.rerun.crash_record import record_crash
 from gradsan.launch.sink import current_rank
 from gradsan.probe import private
-from gradsan.probe.read.summaries import summarize
+from gradsan.probe.read.sketches import sketches_of
 from gradsan.probe.state.tensors import gradient_of
 from gradsan.rules.base import Context, Detector, handles
 from gradsan.torchfacts.operators import AUTOGRAD_GRAD
-
-
-def signatures(tensors: Iterable[Any]) -> list[list[float] | None]:
-    with private.unobserved():
-        local = map(private.local_part, tensors)
-        dense = [t.coalesce().values() if t is not None and t.is_sparse else t for t in local]
-    return [[each.norm, each.projection] if each else None for each in summarize(dense, "norm", "projection")]
 
 
 def _name(leaf: Leaf) -> str | None:
@@ -84,8 +77,8 @@ class Recorder(Detector):
     def _write(
         self, kind: str, step: int, roots: Sequence[Value], gradients: dict[str, Any], by: object, **more: object
     ) -> None:
-        numbers = dict(zip(gradients, signatures(gradients.values()), strict=True))
-        record = {"kind": kind, "step": step, "losses": signatures(root() for root in roots), "gradients": numbers}
+        numbers = dict(zip(gradients, sketches_of(gradients.values()), strict=True))
+        record = {"kind": kind, "step": step, "losses": sketches_of([root() for root in roots]), "gradients": numbers}
         record |= {"by": self._actors[kind].setdefault(by, len(self._actors[kind])), **more}
         with open(os.path.join(self._folder, f"{current_rank() or 0}.jsonl"), "a", encoding="ascii") as file:
-            file.write(json.dumps(record) + "\n")
+            file.write(json.dumps(record, default=vars) + "\n")

@@ -11,7 +11,8 @@ def generator_states() -> int:
     """A checksum of PyTorch's default generators. It waits for no device, since their state is on the host."""
     with private.unobserved():
         words = torch.get_rng_state().view(torch.int64)
-        checksum = int(words.sum())
+        # The first words count up and down as numbers are drawn, so their sum would stay.
+        state = [*words[:4].tolist(), int(words.sum())]
         for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():  # type: ignore[no-untyped-call]
-            checksum += generator.initial_seed() + generator.get_offset()
-        return crc32(str(checksum).encode())
+            state += [generator.initial_seed(), generator.get_offset()]
+        return crc32(str(state).encode())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradsan.common.units import dtype_words
-from gradsan.compare.sketches import LENGTH, SIDE, Sketch, first_column_dim, pack
+from gradsan.compare.sketches import CHECKSUMS, LENGTH, SIDE, Sketch, first_column_dim, pack
 from gradsan.probe import private, private_distributed
 from gradsan.probe.read import host
 from gradsan.probe.read.host import fetch
@@ -20,7 +20,6 @@ _PRIME = 2_147_483_647
 # A large tensor is read in pieces, which bounds the memory that its wider copy takes.
 _MOST_ROWS, _HOST_PIECE, _DEVICE_PIECE = 1 << 15, 1 << 17, 1 << 23
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_WORD = 1 << 32
 _SAFE_SQUARES = 1e-25, 1e30
 # An update is the small difference of two sketches of a weight, so those are `precise`.
 Detail = Literal["checksum", "plain", "precise"]
@@ -30,8 +29,9 @@ class _Directions(NamedTuple):
     # A column of ones, and then G. And the transpose of that.
     tall: Tensor
     flat: Tensor
-    # An odd number for each position, for the checksum.
-    factors: Tensor
+    # For the checksum, an odd number for each position as a row, and another for it as a column.
+    as_row: Tensor
+    as_column: Tensor
 
 
 @lru_cache(maxsize=128)
@@ -45,7 +45,7 @@ def _directions(start: int, count: int, device: torch.device, dtype: torch.dtype
         rows = mixed.to(_widest(device)) / _PRIME - 0.5
         rows *= rows.square().mean(1, keepdim=True).rsqrt()
         tall = torch.cat([torch.ones_like(rows[:, :1]), rows], 1).to(dtype)
-        return _Directions(tall, tall.t().contiguous(), mixed[:, 0].int() | 1)
+        return _Directions(tall, tall.t().contiguous(), mixed[:, 0] | 1, mixed[:, 1].int() | 1)
 
 
 def _widest(device: torch.device) -> torch.dtype:
@@ -117,7 +117,7 @@ class _Batch:
         bits = piece.view(_BITS[piece.element_size()])
         if bits.dtype is torch.int64:
             bits = (bits + (bits >> 32)).int()
-        return (bits * across.factors).sum(2, dtype=torch.int32).mul_(down.factors).sum(1)
+        return (bits * across.as_column).sum(2).mul_(down.as_row).sum(1)
 
     def _numbers(self, top: int, piece: Tensor, detail: Detail) -> Tensor:
         """Each tensor's sum of squares, the same without NaN and Inf, its sum of magnitudes, and its product."""
@@ -140,7 +140,7 @@ class _Batch:
     def settle(self, checksums: Sequence[int], numbers: Sequence[float] | None) -> None:
         count, form, side = len(self.members), self.form, SIDE + 1
         for at, member in enumerate(self.members):
-            member.batch, member.checksum = None, checksums[at] % _WORD
+            member.batch, member.checksum = None, checksums[at] % CHECKSUMS
             if numbers is not None:
                 witness, squares, magnitudes = numbers[at : 3 * count : count]
                 product = list(numbers[3 * count + at * side * side :][: side * side])

@@ -16,7 +16,7 @@ from gradsan.probe.state.tensors import is_readable
 
 # Taken before the light tier wraps it.
 _item, _tolist = Tensor.item, Tensor.tolist
-_PROJECTED, _CHUNK = 1 << 16, 1 << 20
+_CHUNK = 1 << 20
 _PRIME = 2_147_483_647
 # Stacking fewer CPU scalars than this costs more than reading them one by one.
 _SMALLEST_BATCH = 8
@@ -32,8 +32,6 @@ class Summary:
     # The largest magnitude.
     largest: float = math.nan
     norm: float = math.nan
-    # On a fixed direction, scaled to be about as large as the norm.
-    projection: float = math.nan
     # Of the bits, so that it shows the smallest change in any dtype.
     checksum: int = 0
 
@@ -47,13 +45,6 @@ def _norm(tensor: Tensor) -> Tensor:
     is_narrow = tensor.is_floating_point() and tensor.element_size() in (2, 4)
     norm: Tensor = torch.linalg.vector_norm(tensor if is_narrow else tensor.float(), dtype=torch.float32)
     return norm
-
-
-def _projection(tensor: Tensor) -> Tensor:
-    values = _real(tensor)
-    part = values[:: math.ceil(len(values) / _PROJECTED)].float()
-    direction = torch.arange(len(part), dtype=torch.float64, device="cpu").square().add(0.5).cos()
-    return (part * direction.to(part)).sum()
 
 
 def position_factors(count: int, device: torch.device) -> Tensor:
@@ -72,7 +63,6 @@ _MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
     "nonfinite": lambda tensor: (~tensor.isfinite()).sum(),
     "largest": lambda tensor: tensor.abs().max(),
     "norm": lambda tensor: _norm(_real(tensor) if tensor.is_complex() else tensor),
-    "projection": _projection,
     "checksum": _checksum,
 }
 

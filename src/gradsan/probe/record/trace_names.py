@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
+from zlib import crc32
 
 from gradsan.findings.model import Place
 from gradsan.history.values import Leaf, Stack
@@ -42,7 +43,8 @@ class TraceNames:
         return self._keys[stack[0]] if stack else ""
 
     def _key(self, place: Place) -> str:
-        key = f"{place.file}:{place.line}:{place.column}:{place.end_column}"
+        """The same in each process."""
+        key = f"{crc32(ascii(place).encode()):x}"
         self.places[key] = place
         return key
 

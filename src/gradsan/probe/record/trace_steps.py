@@ -70,6 +70,7 @@ class TracedSteps:
         self._names, self._prepare = names, prepare
         self._weights: dict[str, _Weight] = {}
         self.open, self.count = OpenStep(), 0
+        self._updates_by_hand = False
         # Outermost first.
         self.running: list[Call] = []
 
@@ -98,6 +99,15 @@ class TracedSteps:
                 unseen[name] = leaf
         for name, pending in self._look(unseen):
             step.waiting.append((pending, partial(step.record.weights.__setitem__, name)))
+
+    def forget_dry_run(self, model: str) -> None:
+        """A program may call its model once for the shapes, and set the weights afterwards."""
+        step = self.open
+        is_early = not (self.count or step.record.losses) and step.calls[model, True] < 2 and torch.is_grad_enabled()
+        if is_early and (changed := self._changed_by_hand()):
+            step.record.calls.clear()
+            for name, pending in self._look({step.names[leaf]: leaf for leaf in changed}):
+                step.waiting.append((pending, partial(step.record.weights.__setitem__, name)))
 
     def _look(self, leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, Pending]]:
         tensors = [leaf.tensor() for leaf in leaves.values()]
@@ -146,7 +156,11 @@ class TracedSteps:
         numbers = iter(fetch([scalar for scalars, _ in step.questions for scalar in scalars]))
         for scalars, answer in step.questions:
             answer(*islice(numbers, len(scalars)))
-        self.open, self.count = OpenStep(), self.count + step.record.is_whole
+        # As `compare/lanes.py` counts: the passes before an update by hand are one step.
+        if step.record.by_hand and not (step.record.optimizers or self._updates_by_hand):
+            self._updates_by_hand, self.count = True, 0
+        self.count += step.record.is_whole and not (self._updates_by_hand and step.record.is_only_a_pass)
+        self.open = OpenStep()
         return step.record
 
 

@@ -15,6 +15,7 @@ from gradsan.compare.sketches import EPSILONS, Sketch
 from gradsan.compare.trace import Call, Loss, Step, Stepping
 from gradsan.history.events import Update
 from gradsan.history.log import History
+from gradsan.history.tracing import ancestors
 from gradsan.history.values import Backward, Leaf, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
@@ -80,7 +81,9 @@ class Tracer(Sensor):
             self._lanes[key] = threading.current_thread().name, TracedSteps(self.names, self.prepare)
         thread, lane = self._lanes[key]
         if is_forward and lane.open.record.is_whole and not lane.running:
-            self.deliver(thread, lane.close(looks_again=True))
+            # Another thread may have stepped the same weights since.
+            looks_again = not (self.threads.are_several and lane.open.record.optimizers)
+            self.deliver(thread, lane.close(looks_again=looks_again))
             training = [each for (pid, _), (_, each) in list(self._lanes.items()) if pid == key[0] and each.count]
             if all(each.count >= self.settings.trace_steps for each in training):
                 self.module_calls.is_wanted = False
@@ -93,7 +96,9 @@ class Tracer(Sensor):
         step, outer = lane.open, lane.running[-1] if lane.running else None
         name, made = self.names.of_module(module, outer.name if outer else None)
         is_new = outer is None and id(module) not in step.models
-        if is_new:
+        if outer is None and not is_new:
+            lane.forget_dry_run(name)
+        elif is_new:
             lane.use(map(self.tensors.leaf_of, parameters_of(module)))
         # A wrapper such as DDP has the name of what it wraps.
         if outer is not None and name == outer.name:
@@ -154,18 +159,7 @@ class Tracer(Sensor):
             is_by_hand = not self.history.optimizers
             leaves = [*backward.reached, *filter(None, (value.leaf for value in backward.inputs))]
             lane.use(leaf for leaf in leaves if leaf.is_parameter or leaf.optimizers or is_by_hand)
-            lane.open.record.dtypes = sorted({*lane.open.record.dtypes, *self._dtypes()})
-
-    def _dtypes(self) -> set[str]:
-        calls = [value for value in self.history.page[:] if value.tracked]
-        found = {dtype_words(setup.dtype) for setup in {value.setup for value in calls}}
-        on_gpu = {value.op.name for value in calls if value.setup.device.type == "cuda"} if _has_gpu() else set()
-        backends: Any = torch.backends
-        if on_gpu and backends.cuda.matmul.fp32_precision == "tf32":
-            found.add("tfloat32")
-        if any(name.startswith(_CUDNN_CALLS) for name in on_gpu) and backends.cudnn.conv.fp32_precision == "tf32":
-            found.add("tfloat32")
-        return found & EPSILONS.keys()
+            lane.open.record.dtypes = sorted({*lane.open.record.dtypes, *_dtypes(backward)})
 
     def pass_ended(self, backward: Backward, roots: Any) -> None:
         is_by_hand = not self.history.optimizers
@@ -210,8 +204,10 @@ class Tracer(Sensor):
             members = ([step.names[leaf] for leaf in group if leaf in step.names] for group in groups)
             described = list(zip(members, map(_options, groups_of(live)), strict=True))
             has_state = any(getattr(live, "state", {}).values())
+            made, place = update.optimizer.made_clock, self.names.place(update.stack)
+            number = sum(each.made_clock < made for each in list(self.history.optimizers.values()))
             step.record.optimizers.append(
-                Stepping(update.optimizer.name, self.names.place(update.stack), described, has_state)
+                Stepping(update.optimizer.name, place, described, has_state, number, update.clock)
             )
 
     def stepped(self, update: Update) -> None:
@@ -234,8 +230,16 @@ class Tracer(Sensor):
                 self.deliver(thread, lane.close(looks_again=is_by_hand))
 
 
-def _has_gpu() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+def _dtypes(backward: Backward) -> set[str]:
+    calls = [value for value in ancestors(backward.roots) if value.tracked and value.leaf is None]
+    setups = {value.setup for value in calls}
+    found = {dtype_words(setup.dtype) for setup in setups}
+    if any(setup.device.type == "cuda" and setup.dtype is torch.float32 for setup in setups):
+        backends: Any = torch.backends
+        uses_cudnn = any(value.op.name.startswith(_CUDNN_CALLS) for value in calls)
+        if "tf32" in (backends.cuda.matmul.fp32_precision, uses_cudnn and backends.cudnn.conv.fp32_precision):
+            found.add("tfloat32")
+    return found & EPSILONS.keys()
 
 
 def _options(group: dict[str, Any]) -> dict[str, str]:

@@ -20,3 +20,5 @@ class Settings:
     # The folder into which each process writes a trace of its first steps, and how many those are.
     trace_folder: str = ""
     trace_steps: int = 0
+    # Whether each of them gets the innermost modules of a large model, and not only the first few.
+    trace_in_full: bool = False

@@ -17,7 +17,8 @@ TRAINING = """
             return -h if on("negated") else h.flip(0) if on("flipped") else h[:, :5] if on("cut") else h
 
     torch.manual_seed(on("reseeded"))
-    model = nn.Sequential(nn.Linear(4, 6), nn.GELU() if on("gelu") else nn.Tanh(), nn.Dropout(0.2), Gate(), nn.LazyLinear(3))
+    squash = nn.GELU() if on("gelu") else nn.Tanh()
+    model = nn.Sequential(nn.Linear(4, 6), squash, nn.Dropout(0.2), Gate(), nn.LazyLinear(3))
     model(torch.zeros(1, 4))
     model.train(not on("eval"))
     if on("transposed"):
@@ -86,6 +87,24 @@ def test_clipping_does_not_move_the_blame(tmp_path):
 
 def test_a_program_is_the_same_as_itself_bit_for_bit(tmp_path):
     assert compared(tmp_path, TRAINING, exact=True).summary == "A and B are the same, bit for bit, in 6 steps"
+
+
+DEEP = """
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh()) for _ in range(8)]
+    model = nn.Sequential(*blocks)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(6):
+        blocks[5][1].eps = 0.1 if str(step) in given else 1e-5
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("step", "stored", "name"), [(1, True, "5.1"), (4, True, "5"), (4, False, "5.1")])
+def test_a_late_fault_in_a_large_model_is_found_at_its_block_or_by_a_rerun_at_its_layer(tmp_path, step, stored, name):
+    first = compared(tmp_path, DEEP, b=str(step), stored=stored).first
+    assert (first.step, first.what, first.name) == (step, "output", f"model.{name}")
 
 
 ROUNDING = """

@@ -47,13 +47,12 @@ def test_the_checksum_shows_the_last_bit(shape, dtype, data):
 
 
 @pytest.mark.parametrize("change", [torch.neg, torch.t, torch.flipud, torch.fliplr])
-def test_the_checksum_alone_shows_what_is_done_to_a_weight_by_hand(change):
-    ours, theirs = sketches_of([random((8, 8)), change(random((8, 8)))])
-    assert ours.checksum != theirs.checksum
+def test_the_same_magnitudes_may_be_other_bits(change):
+    assert not have_equal_bits(*sketches_of([random((8, 8)), change(random((8, 8)))]))
 
 
 def test_memory_layout_and_pieces_make_no_difference(monkeypatch):
-    tensor = random((6, 5, 8, 8))
+    tensor = random((26, 5, 8, 8))
     [whole] = sketches_of([tensor])
     monkeypatch.setattr(sketches, "_HOST_PIECE", 50)
     assert have_equal_bits(whole, *sketches_of([tensor.contiguous(memory_format=torch.channels_last)]))

@@ -62,6 +62,9 @@ class _Procedure:
         pairing, sensitivity = Pairing(*self.traces), Sensitivity()
         found = search(pairing, sensitivity if self._live else None, is_exact=self.is_exact)
         unsteady = self._repeat(sensitivity) if found.parting else None
+        if found.parting and self._live and not unsteady:
+            pairing = Pairing(*self.traces)
+            found = search(pairing, Sensitivity(), is_exact=self.is_exact)
         if found.parting and self._live and not self._is_moot(found, unsteady) and not _is_certain(found):
             found = search(pairing, sensitivity if self._nudge(pairing, sensitivity) else None)
         result = summarized(found, self._runs)
@@ -81,14 +84,17 @@ class _Procedure:
         return result
 
     def _repeat(self, sensitivity: Sensitivity) -> tuple[int, Parting] | None:
-        """The side that differs from itself first, and where."""
+        """The side that differs from itself first, and where. The new traces have more detail, and are kept."""
         partings = []
         for side in self._live:
             self.say(f"running {LABELS[side]} again, to see whether it repeats itself")
-            twins = Pairing(self.traces[side], self.sides[side].trace())
+            again = self.sides[side].trace()
+            twins = Pairing(self.traces[side], again, may_be_resumed=False)
             parting = search(twins, None, is_exact=self.is_exact).parting
             partings += [(side, parting)] if parting else []
             sensitivity.add(side, twins.stages)
+            if parting is None and again.lanes and again.steps == self.traces[side].steps:
+                self.traces[side] = again
         return min(partings, key=lambda each: each[1].position, default=None)
 
     @staticmethod

@@ -14,12 +14,12 @@ from typing import Literal
 
 # The columns of G.
 SIDE = 5
-# The norm, the sum of magnitudes, the sum, the column sums times G, and the grid.
+# The norm, the sum of magnitudes (0 if not taken), the sum, the column sums times G, and the grid.
 _TOTAL, _SUMS, _GRID = 2, 3, 3 + SIDE
 LENGTH = _GRID + SIDE * SIDE
 _FEWEST_COLUMNS = 16
 _SINGLE_RANGE = 1e-25, 1e35
-CHECKSUMS = 1 << 48
+CHECKSUMS = 1 << 32
 # The gap between 1 and the next number. `tfloat32` is what a GPU may round float32 products to.
 EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "tfloat32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
@@ -139,7 +139,7 @@ def distance(ours: Sketch | None, theirs: Sketch | None) -> float:
 def pooled_distance(ours: Sketch, theirs: Sketch) -> float:
     """Relative, and only by the numbers that do not depend on the order of the rows."""
     a, b = ours.numbers, theirs.numbers
-    gaps = [abs(a[at] - b[at]) / (max(a[at], b[at]) or 1.0) for at in range(_TOTAL)]
+    gaps = [abs(a[at] - b[at]) / (max(a[at], b[at]) or 1.0) for at in range(2 if a[1] and b[1] else 1)]
     end = _GRID if ours.columns == theirs.columns > 1 else _SUMS
     largest = max(ours.norm, theirs.norm, *map(abs, (*a[_TOTAL:end], *b[_TOTAL:end])))
     return max(*gaps, math.dist(a[_TOTAL:end], b[_TOTAL:end]) / math.sqrt(end - _TOTAL) / (largest or 1.0))
@@ -156,5 +156,5 @@ def have_equal_bits(ours: Sketch | None, theirs: Sketch | None) -> bool:
     if ours is None or theirs is None:
         return ours is theirs
     is_alike = ours.checksum is not None and (ours.checksum, ours.dtype) == (theirs.checksum, theirs.dtype)
-    # The checksum alone may miss two changed signs in one row.
+    # The checksum alone misses an even number of changed signs.
     return is_alike and are_comparable(ours, theirs) and distance(ours, theirs) <= 1e-4 * ours.norm

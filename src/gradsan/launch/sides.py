@@ -77,6 +77,8 @@ class Command:
 
     def trace(self, nudge: Nudge | None = None, *, is_eager: bool = False) -> Trace:
         settings = replace(self._settings, eager=self._settings.eager or is_eager)
+        # A side runs again only to explain a difference.
+        self._settings = replace(self._settings, trace_in_full=True)
         with self._runs.run(settings, {"nudge": nudge and asdict(nudge)}) as run:
             trace = trace_of(run.report, run.folder, settings.trace_steps, run.complaint)
             return replace(with_real_paths(trace, run.view), command=self._command)

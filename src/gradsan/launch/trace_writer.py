@@ -37,10 +37,14 @@ class TraceWriter:
         path, lane, told = self._lanes[key]
         places = list(self._names.places.items())
         self._lanes[key] = path, lane, len(places)
-        line = json.dumps({**vars(lane), "places": dict(places[told:]), "steps": [step]}, default=_fields)
+        line = json.dumps(
+            {**vars(lane), "places": dict(places[told:]), "steps": [step]}, default=_fields, check_circular=False
+        )
         with suppress(OSError), open(path, "a", encoding="ascii") as file:
             file.write(line + "\n")
 
 
 def _fields(record: object) -> dict[str, object]:
-    return {name: value for name, value in vars(record).items() if name != "numbers"}
+    """A sketch may have unpacked its numbers."""
+    fields = vars(record)
+    return {name: fields[name] for name in fields if name != "numbers"} if "numbers" in fields else fields

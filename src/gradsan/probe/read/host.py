@@ -33,8 +33,8 @@ def fetch(scalars: Sequence[Tensor | None]) -> list[Any]:
     numbers: list[Any] = [None] * len(scalars)
     for device, batch in batches.items():
         with private.unobserved(), _allowed_to_wait(device):
-            stacks = [torch.stack([scalars[at] for at in places]) for places in batch.values()]  # type: ignore[misc]
-            rows = _transfer([_widened(stack if stack.dim() == 1 else stack[0]) for stack in stacks])
+            parts: list[Any] = [[scalars[at] for at in places] for places in batch.values()]
+            rows = _transfer([_widened(part[0] if part[0].dim() else torch.stack(part)) for part in parts])
         for (kind, places), row in zip(batch.items(), rows, strict=True):
             for at, number in zip(places, [row] if isinstance(kind, int) else row, strict=True):
                 numbers[at] = bool(number) if kind is torch.bool else number
@@ -47,8 +47,8 @@ def _widened(row: Tensor) -> Tensor:
 
 
 def _transfer(rows: list[Tensor]) -> list[Sequence[Any]]:
-    if len(rows) == 1:
-        return [rows[0].tolist()]
+    if len(rows) == 1 or is_on_host(rows[0]):
+        return [row.tolist() for row in rows]
     words = [row.view(_WORD) for row in rows]
     arrived, start = array("i", torch.cat(words).tolist()), 0
     found: list[Sequence[Any]] = []

@@ -1,9 +1,9 @@
 """Computes the sketches of `compare/sketches.py` where the tensors lie."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,15 +18,16 @@ from gradsan.probe.state.tensors import is_readable
 
 _PRIME = 2_147_483_647
 # A large tensor is read in pieces, which bounds the memory that its wider copy takes.
-_MOST_ROWS, _HOST_PIECE, _DEVICE_PIECE = 1 << 15, 1 << 17, 1 << 23
+_MOST_ROWS, _HOST_PIECE, _DEVICE_PIECE = 1 << 15, 1 << 18, 1 << 24
+_SMALL, _MOST_HELD = 1 << 12, 1 << 22
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAFE_SQUARES = 1e-25, 1e30
-# An update is the small difference of two sketches of a weight, so those are `precise`.
-Detail = Literal["checksum", "plain", "precise"]
+# An update is the small difference of two sketches of a weight, so those are `precise`. Only `magnitudes` sums those.
+Detail = Literal["plain", "magnitudes", "precise"]
 
 
 class _Directions(NamedTuple):
-    # A column of ones, and then G. And the transpose of that.
+    # A column of ones, and then G. And the transpose of that, as a stack of one.
     tall: Tensor
     flat: Tensor
     # For the checksum, an odd number for each position as a row, and another for it as a column.
@@ -45,7 +46,7 @@ def _directions(start: int, count: int, device: torch.device, dtype: torch.dtype
         rows = mixed.to(_widest(device)) / _PRIME - 0.5
         rows *= rows.square().mean(1, keepdim=True).rsqrt()
         tall = torch.cat([torch.ones_like(rows[:, :1]), rows], 1).to(dtype)
-        return _Directions(tall, tall.t().contiguous(), mixed[:, 0] | 1, mixed[:, 1].int() | 1)
+        return _Directions(tall, tall.t().contiguous()[None], mixed[:, :1].int() | 1, mixed[:, 1].int() | 1)
 
 
 def _widest(device: torch.device) -> torch.dtype:
@@ -63,6 +64,12 @@ class _Form(NamedTuple):
     rows: int
     columns: int
     corner: tuple[int, int] | None
+
+    @property
+    def has_few_sums(self) -> bool:
+        """Then a rounding up and one down may well cancel in each column, unless each row has a factor."""
+        columns = math.prod(self.shape[first_column_dim(self.shape) :]) if self.corner else self.columns
+        return columns < 16 or math.prod(self.shape) < _SMALL
 
 
 @lru_cache(maxsize=4096)
@@ -93,66 +100,55 @@ def _prepared(tensor: Any) -> tuple[Tensor, _Form] | None:
     return values.detach().resolve_neg(), form
 
 
-class _Batch:
-    """The numbers of one or more tensors of one form, on their device."""
+@dataclass(eq=False, slots=True)
+class Pending:
+    """A sketch whose numbers are still to be computed or fetched."""
 
-    def __init__(self, tensors: list[Tensor], form: _Form, detail: Detail) -> None:
-        self.form, self.members = form, [Pending(self) for _ in tensors]
-        values = (tensors[0] if len(tensors) == 1 else torch.stack(tensors)).reshape(len(tensors), *form[3:5])
-        # Few large pieces need few directions.
-        most = min(max(_piece_size(tensors[0]) // max(form.columns, 1), form.rows >> 5, 1), _MOST_ROWS)
-        pieces = [(0, values)]
-        if form.rows > most:
-            pieces = [(top, values[:, top : top + most]) for top in range(0, form.rows, most)]
-        self.checksums = _total([self._checksums(*piece) for piece in pieces])
-        self.numbers = None if detail == "checksum" else _total([self._numbers(*piece, detail) for piece in pieces])
+    sketch: Sketch | None = None
 
-    def _directions(self, top: int, piece: Tensor, dtype: torch.dtype) -> tuple[_Directions, _Directions]:
-        (row, column), device = self.form.corner or (0, 0), self.form.device
-        return _directions(row + top, piece.shape[1], device, dtype), _directions(column, piece.shape[2], device, dtype)
 
-    def _checksums(self, top: int, piece: Tensor) -> Tensor:
-        """They wrap around, so those of pieces and shards add up."""
-        down, across = self._directions(top, piece, _widest(self.form.device))
-        bits = piece.view(_BITS[piece.element_size()])
-        if bits.dtype is torch.int64:
-            bits = (bits + (bits >> 32)).int()
-        return (bits * across.as_column).sum(2).mul_(down.as_row).sum(1)
+class _Columns(NamedTuple):
+    """A stack of matrices, each summed over its rows. All of these add up over pieces of the rows."""
 
-    def _numbers(self, top: int, piece: Tensor, detail: Detail) -> Tensor:
-        """Each tensor's sum of squares, the same without NaN and Inf, its sum of magnitudes, and its product."""
-        is_on_host = host.is_on_host(piece)
-        # This takes half the time.
-        is_narrow = detail == "plain" and is_on_host and piece.dtype is torch.float32 and _has_exact_products()
-        if is_narrow:
-            witness = squares = _squares(piece)
-            is_narrow = all(_SAFE_SQUARES[0] < each < _SAFE_SQUARES[1] for each in squares.tolist())
-        if not is_narrow:
-            piece = piece.to(_widest(self.form.device), memory_format=torch.contiguous_format, copy=True)
-            witness = squares = _squares(piece)
-            if not (is_on_host and math.isfinite(sum(squares.tolist()))):
-                squares = _squares(piece.nan_to_num_(0.0, 0.0, 0.0))
-        down, across = self._directions(top, piece, piece.dtype)
-        product = torch.matmul(torch.matmul(down.flat, piece), across.tall)
-        magnitudes = (piece.abs() if is_narrow else piece.abs_()).sum((1, 2))
-        return torch.cat([witness, squares, magnitudes, product.view(-1)])
+    # For each matrix: the sum of squares, the same without NaN and Inf, and the sum of magnitudes.
+    witness: Tensor
+    squares: Tensor
+    magnitudes: Tensor
+    checksums: Tensor
+    # Ones and G, times the matrix.
+    products: Tensor
 
-    def settle(self, checksums: Sequence[int], numbers: Sequence[float] | None) -> None:
-        count, form, side = len(self.members), self.form, SIDE + 1
-        for at, member in enumerate(self.members):
-            member.batch, member.checksum = None, checksums[at] % CHECKSUMS
-            if numbers is not None:
-                witness, squares, magnitudes = numbers[at : 3 * count : count]
-                product = list(numbers[3 * count + at * side * side :][: side * side])
-                # The first column of the other rows sums each row, which nothing needs.
-                del product[side::side]
-                # The squares of huge float64 numbers overflow.
-                kept = [math.sqrt(squares), magnitudes, *product] if math.isfinite(squares) else [0.0] * LENGTH
-                nonfinite: Any = "NaN" if math.isnan(witness) else "Inf" if math.isinf(witness) else ""
-                packed = pack(kept, is_precise=form.dtype is torch.float64)
-                member.sketch = Sketch(
-                    dtype_words(form.dtype), form.shape, packed, member.checksum, nonfinite, form.corner
-                )
+
+def _columns_of(values: Tensor, form: _Form, detail: Detail) -> _Columns:
+    # Few large pieces need few directions.
+    most = min(max(_piece_size(values) // max(form.columns, 1), form.rows >> 5, 1), _MOST_ROWS)
+    if form.rows <= most:
+        return _piece(values, 0, form, detail)
+    pieces = (_piece(values[..., top : top + most, :], top, form, detail) for top in range(0, form.rows, most))
+    return reduce(lambda total, piece: _Columns(*map(torch.add, total, piece)), pieces)
+
+
+def _piece(values: Tensor, top: int, form: _Form, detail: Detail) -> _Columns:
+    top, rows, is_on_host = top + (form.corner[0] if form.corner else 0), values.shape[-2], host.is_on_host(values)
+    bits = values.view(_BITS[values.element_size()])
+    bits = (bits + (bits >> 32)).int() if bits.dtype is torch.int64 else bits
+    if form.has_few_sums:
+        bits = bits * _directions(top, rows, form.device, _widest(form.device)).as_row
+    checksums = bits.sum(-2, dtype=torch.int32)
+    # This takes half the time.
+    is_narrow = detail != "precise" and is_on_host and values.dtype is torch.float32 and _has_exact_products()
+    if is_narrow:
+        witness = squares = _squares(values)
+        is_narrow = all(_SAFE_SQUARES[0] < each < _SAFE_SQUARES[1] for each in squares.tolist())
+    if not is_narrow:
+        values = values.to(_widest(form.device), memory_format=torch.contiguous_format, copy=True)
+        witness = squares = _squares(values)
+        if not (is_on_host and math.isfinite(sum(squares.tolist()))):
+            squares = _squares(values.nan_to_num_(0.0, 0.0, 0.0))
+    down, count = _directions(top, rows, form.device, values.dtype).flat, values.shape[0]
+    products = torch.bmm(down if count == 1 else down.expand(count, -1, -1), values)
+    magnitudes = values.abs().sum((-2, -1)) if detail == "magnitudes" else squares
+    return _Columns(witness, squares, magnitudes, checksums, products)
 
 
 def _piece_size(tensor: Tensor) -> int:
@@ -163,53 +159,94 @@ def _has_exact_products() -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
-def _squares(piece: Tensor) -> Tensor:
-    rows = piece.reshape(len(piece), 1, -1) if piece.numel() else piece.new_zeros(len(piece), 1, 1)
-    return torch.bmm(rows, rows.transpose(1, 2)).view(-1)
+def _squares(values: Tensor) -> Tensor:
+    """`dot` is the more accurate, which a batch's rows need when they are pooled."""
+    if values.shape[0] > 1:
+        return torch.linalg.vector_norm(values, dim=(1, 2)).square_()  # type: ignore[no-any-return]
+    flat = values.reshape(-1)
+    return torch.dot(flat, flat).view(1)
 
 
-def _total(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
+def _totals(parts: Sequence[_Columns], form: _Form) -> tuple[Tensor, Tensor]:
+    """The checksums of all matrices, and one vector with their other numbers."""
+    *sums, checksums, products = map(torch.cat, zip(*parts, strict=True)) if parts[1:] else parts[0]
+    across = _directions(form.corner[1] if form.corner else 0, form.columns, form.device, products.dtype)
+    # They wrap around, so the checksums of shards add up.
+    return (checksums * across.as_column).sum(1), torch.cat([*sums, torch.matmul(products, across.tall).view(-1)])
 
 
-@dataclass(eq=False, slots=True)
-class Pending:
-    """A sketch whose numbers are on the tensor's device, until `finish` fetches them."""
-
-    batch: _Batch | None
-    sketch: Sketch | None = None
-    checksum: int = 0
-
-
-def begin(tensors: Iterable[Any], detail: Detail = "plain") -> list[Pending | None]:
-    """None for a tensor that is absent, empty or unreadable."""
-    with private.unobserved():
-        may_read = private.may_read_values()
-        prepared = [_prepared(tensor) if may_read else None for tensor in tensors]
-        groups: dict[_Form, list[tuple[int, Tensor]]] = {}
-        for at, each in enumerate(prepared):
-            if each is not None:
-                groups.setdefault(each[1], []).append((at, each[0]))
-        begun: list[Pending | None] = [None] * len(prepared)
-        for form, group in groups.items():
-            most = max(_piece_size(group[0][1]) // max(form.rows * form.columns, 1), 1)
-            for start in range(0, len(group), most):
-                places, members = zip(*group[start : start + most], strict=True)
-                for at, pending in zip(places, _Batch(list(members), form, detail).members, strict=True):
-                    begun[at] = pending
-        return begun
+def _sketches(checksums: Sequence[int], numbers: Sequence[float], form: _Form, detail: Detail) -> Iterator[Sketch]:
+    count, side, dtype = len(checksums), SIDE + 1, dtype_words(form.dtype)
+    for at, checksum in enumerate(checksums):
+        witness, squares, magnitudes = numbers[at : 3 * count : count]
+        start = 3 * count + at * side * side
+        product = list(numbers[start : start + side * side])
+        # The first column of the other rows sums each row, which nothing needs.
+        del product[side::side]
+        kept = [math.sqrt(squares), magnitudes * (detail == "magnitudes"), *product]
+        # The squares of huge float64 numbers overflow.
+        packed = pack(kept if math.isfinite(squares) else [0.0] * LENGTH, is_precise=dtype == "float64")
+        nonfinite: Any = "NaN" if math.isnan(witness) else "Inf" if math.isinf(witness) else ""
+        yield Sketch(dtype, form.shape, packed, checksum % CHECKSUMS, nonfinite, form.corner)
 
 
-def finish(sketches: Iterable[Pending | None]) -> None:
-    """Waits for each device once."""
-    batches = list(dict.fromkeys(each.batch for each in sketches if each is not None and each.batch is not None))
-    fetched = iter(fetch([tensor for batch in batches for tensor in (batch.checksums, batch.numbers)]))
-    for batch, checksums, numbers in zip(batches, fetched, fetched, strict=False):
-        batch.settle(checksums, numbers)
+class Sketcher:
+    """Reads each tensor while it is in the cache, and does the rest for all of one form together."""
+
+    def __init__(self) -> None:
+        self._summed: dict[tuple[_Form, Detail, torch.dtype], tuple[list[_Columns], list[Pending]]] = {}
+        # Numbers that wait to be fetched, and what they are of.
+        self._done: list[tuple[tuple[Tensor, Tensor], _Form, Detail, list[Pending]]] = []
+        # About how many elements `_summed` holds.
+        self._held = 0
+
+    def add(self, tensors: Iterable[Any], detail: Detail = "plain") -> list[Pending | None]:
+        """None for a tensor that is absent, empty or unreadable."""
+        found: list[Pending | None] = []
+        groups: dict[_Form, list[tuple[Tensor, Pending]]] = {}
+        with private.unobserved():
+            for prepared in map(_prepared, tensors):
+                found.append(pending := Pending() if prepared else None)
+                if prepared and pending:
+                    group = groups.setdefault(form := prepared[1], [])
+                    group.append((prepared[0], pending))
+                    # A small tensor's time goes into the calls and not into the values, so those are stacked.
+                    if (len(group) + 1) * form.rows * form.columns > _piece_size(prepared[0]):
+                        self._sum(groups.pop(form), form, detail)
+            for form, group in groups.items():
+                self._sum(group, form, detail)
+            if self._held > _MOST_HELD:
+                self._flush()
+        return found
+
+    def _sum(self, group: list[tuple[Tensor, Pending]], form: _Form, detail: Detail) -> None:
+        tensors, members = zip(*group, strict=True)
+        values = torch.stack(tensors) if tensors[1:] else tensors[0]
+        columns = _columns_of(values.reshape(len(tensors), form.rows, form.columns), form, detail)
+        parts, waiting = self._summed.setdefault((form, detail, columns.products.dtype), ([], []))
+        parts.append(columns)
+        waiting += members
+        self._held += len(members) * (SIDE + 2) * form.columns
+
+    def _flush(self) -> None:
+        for (form, detail, _), (parts, waiting) in self._summed.items():
+            self._done.append((_totals(parts, form), form, detail, waiting))
+        self._summed, self._held = {}, 0
+
+    def finish(self) -> None:
+        """Waits for each device once."""
+        with private.unobserved():
+            self._flush()
+        done, self._done = self._done, []
+        fetched = iter(fetch([tensor for totals, *_ in done for tensor in totals]))
+        for (_, form, detail, members), checksums, numbers in zip(done, fetched, fetched, strict=False):
+            for member, sketch in zip(members, _sketches(checksums, numbers, form, detail), strict=True):
+                member.sketch = sketch
 
 
 def sketches_of(tensors: Iterable[Any]) -> list[Sketch | None]:
     """It waits for the device."""
-    begun = begin(tensors)
-    finish(begun)
+    sketcher = Sketcher()
+    begun = sketcher.add(tensor if private.may_read_values() else None for tensor in tensors)
+    sketcher.finish()
     return [each.sketch if each else None for each in begun]

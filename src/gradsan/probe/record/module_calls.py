@@ -29,7 +29,7 @@ class ModuleCalls:
 
         def begin(args: Any, kwargs: Any) -> Callable[[Any], None] | None:
             # A call inside backward is a checkpoint's second run.
-            if private.current_node() is not None or private.is_replica(args[0]) or not private.may_read_values():
+            if private.current_node() is not None or private.is_replica(args[0]):
                 return None
             return observer(args[0], self.stacks.above(sys._getframe(1)), args[1:], kwargs)
 

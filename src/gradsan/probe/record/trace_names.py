@@ -8,21 +8,25 @@ from itertools import count
 from typing import Any
 from zlib import crc32
 
+import torch
+
 from gradsan.findings.model import Place
 from gradsan.history.values import Leaf, Stack
 from gradsan.probe import private
+from gradsan.probe.python.patches import Patches
 from gradsan.probe.record.roster import assigned_name
 from gradsan.probe.state.names import Names
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors
 from gradsan.source.syntax import definition_of, innermost
 
-# A scan of the heap takes a tenth of a second or more, and some programs build a layer in each forward.
-_MOST_SCANS = 8
+# Finding a name takes a look at all modules, and some programs build a layer in each forward.
+_MOST_SCANS = 64
 
 
 @dataclass(eq=False)
 class TraceNames:
+    patches: Patches
     stacks: Stacks
     tensors: Tensors
     places: dict[str, Place] = field(default_factory=dict)
@@ -31,10 +35,24 @@ class TraceNames:
     _modules: dict[int, tuple[weakref.ref[Any], str, str]] = field(default_factory=dict)
     _leaves: weakref.WeakKeyDictionary[Leaf, str] = field(default_factory=weakref.WeakKeyDictionary)
     _scans: int = 0
+    # All modules, by id.
+    _built: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
 
     def __post_init__(self) -> None:
         # The names that findings share would keep what they learn this early.
-        self._names = Names(self.stacks, self.tensors)
+        self._names = Names(
+            self.stacks, self.tensors, lambda: [m for ref in self._built.valuerefs() if (m := ref()) is not None]
+        )
+
+    def install(self) -> None:
+        """A scan of the heap for the modules would take as long as two steps of a small transformer."""
+
+        def build(original: Any, args: Any, kwargs: Any) -> None:
+            original(*args, **kwargs)
+            self._built[id(args[0])] = args[0]
+
+        for name in ("__init__", "__setstate__"):
+            self.patches.intercept(torch.nn.Module, name, build, is_known_to_compiler=True)
 
     def place(self, stack: Stack) -> str:
         """A key of `places`."""
@@ -52,6 +70,7 @@ class TraceNames:
         """Its name, and where it was made."""
         known = self._modules.get(id(module))
         if known is None or known[0]() is not module:
+            self._built[id(module)] = module
             first = next(iter(parameters_of(module)), None)
             path = self._names.of_module(weakref.ref(module), may_scan=False)
             if path is None and first is not None and self._may_scan():
@@ -79,10 +98,12 @@ class TraceNames:
             found = self._names.of_leaves(new)
         names: dict[str, None] = {}
         for leaf in leaves:
-            root, dot, rest = (self._leaves.get(leaf) or _plain(found.get(leaf) or assigned_name(leaf))).partition(".")
-            choices = (root + f" #{turn}" * (turn > 1) + dot + rest for turn in count(1))
-            self._leaves[leaf] = next(name for name in choices if name not in taken and name not in names)
-            names[self._leaves[leaf]] = None
+            name = self._leaves.get(leaf)
+            if name is None or name in taken or name in names:
+                root, dot, rest = (name or _plain(found.get(leaf) or assigned_name(leaf))).partition(".")
+                choices = (root + f" #{turn}" * (turn > 1) + dot + rest for turn in count(1))
+                name = self._leaves[leaf] = next(each for each in choices if each not in taken and each not in names)
+            names[name] = None
         return list(names)
 
 

@@ -1,22 +1,20 @@
 """Gathers the sketches of one thread's steps, and finishes a step when the next one begins."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from gradsan.compare.sketches import Sketch
+from gradsan.compare.sketches import Sketch, have_equal_bits
 from gradsan.compare.trace import Call, Step
 from gradsan.history.values import Handle, Leaf
 from gradsan.probe import private
-from gradsan.probe.read import sketches
 from gradsan.probe.read.host import fetch
-from gradsan.probe.read.sketches import Pending
+from gradsan.probe.read.sketches import Detail, Pending, Sketcher
 from gradsan.probe.record.trace_names import TraceNames
 
 _MOST_TENSORS, _DEEPEST = 6, 3
@@ -59,100 +57,116 @@ class OpenStep:
     calls: Counter[tuple[str, bool]] = field(default_factory=Counter)
     # What the step has sketched, by id, with its version then.
     known: dict[int, tuple[Handle, int, Pending]] = field(default_factory=dict)
-    # Each sketch, and what to do with it. After those, the same for scalars on a device.
-    waiting: list[tuple[Pending, Callable[[Sketch], object]]] = field(default_factory=list)
+    # The parameters that an optimizer has stepped, and those that the program has written to since.
+    stepped: set[Leaf] = field(default_factory=set)
+    written: set[Leaf] = field(default_factory=set)
+    # Each sketch, and where it goes.
+    waiting: list[tuple[Pending, dict[str, Any], str]] = field(default_factory=list)
+    # Scalars on a device, and what to call with their values once the sketches are in place.
     questions: list[tuple[list[Any], Callable[..., None]]] = field(default_factory=list)
     clips: int = 0
 
 
 class TracedSteps:
     def __init__(self, names: TraceNames, prepare: Callable[[int, Leaf], bool]) -> None:
-        self._names, self._prepare = names, prepare
+        self._names, self._prepare, self._sketcher = names, prepare, Sketcher()
         self._weights: dict[str, _Weight] = {}
         self.open, self.count = OpenStep(), 0
         self._updates_by_hand = False
+        # In any one step so far.
+        self.most_modules = 0
         # Outermost first.
         self.running: list[Call] = []
 
-    def sketch(self, tensors: Mapping[str, Any], into: dict[str, Any], *, may_reuse: bool = False) -> None:
+    def sketch(
+        self, tensors: Mapping[str, Any], into: dict[str, Any], *, may_reuse: bool = False, detail: Detail = "plain"
+    ) -> None:
         """A layer's input is mostly the output of the one before. But a batch may be refilled unseen."""
         known = self.open.known
         for key, tensor in tensors.items():
             version, before = private.version_of(tensor), known.get(id(tensor))
             if may_reuse and before and before[0]() is tensor and before[1] == version >= 0:
-                pending: Pending | None = before[2]
-            else:
-                [pending] = sketches.begin([tensor])
-            if pending is not None:
+                self._expect(before[2], into, key)
+            elif pending := self._sketcher.add([tensor], detail)[0]:
                 known[id(tensor)] = Handle(tensor), version, pending
-                self.open.waiting.append((pending, partial(into.__setitem__, key)))
+                self._expect(pending, into, key)
+
+    def _expect(self, pending: Pending, into: dict[str, Any], key: str) -> None:
+        self.open.waiting.append((pending, into, key))
 
     def use(self, leaves: Iterable[Leaf]) -> None:
         """These parameters take part in the step."""
         step = self.open
         new = [leaf for leaf in dict.fromkeys(leaves) if leaf not in step.names and _is_ready(leaf)]
-        unseen = {}
+        if not new:
+            return
+        unseen = []
         for leaf, name in zip(new, self._names.of_leaves(new, step.record.parameters), strict=True):
             step.names[leaf], step.record.parameters[name] = name, self._names.place(leaf.made_at)
             is_changed = self._prepare(self.count, leaf)
             if is_changed or name not in self._weights or self._weights[name].leaf is not leaf:
-                unseen[name] = leaf
-        for name, pending in self._look(unseen):
-            step.waiting.append((pending, partial(step.record.weights.__setitem__, name)))
+                unseen.append(leaf)
+        self._look(unseen, step.record.weights)
 
     def forget_dry_run(self, model: str) -> None:
         """A program may call its model once for the shapes, and set the weights afterwards."""
         step = self.open
         is_early = not (self.count or step.record.losses) and step.calls[model, True] < 2 and torch.is_grad_enabled()
-        if is_early and (changed := self._changed_by_hand()):
+        if is_early and self._look_again(step.record.weights):
             step.record.calls.clear()
-            for name, pending in self._look({step.names[leaf]: leaf for leaf in changed}):
-                step.waiting.append((pending, partial(step.record.weights.__setitem__, name)))
 
-    def _look(self, leaves: Mapping[str, Leaf]) -> Iterator[tuple[str, Pending]]:
-        tensors = [leaf.tensor() for leaf in leaves.values()]
-        for (name, leaf), tensor, seen in zip(leaves.items(), tensors, sketches.begin(tensors, "precise"), strict=True):
+    def _look(self, leaves: Iterable[Leaf], into: dict[str, Sketch]) -> None:
+        tensors = {leaf: leaf.tensor() for leaf in leaves if leaf in self.open.names}
+        found = self._sketcher.add(tensors.values(), "precise") if tensors else ()
+        for (leaf, tensor), seen in zip(tensors.items(), found, strict=True):
             if seen is not None:
-                self._weights[name] = _Weight(leaf, private.version_of(tensor), seen)
-                yield name, seen
+                self._weights[self.open.names[leaf]] = _Weight(leaf, private.version_of(tensor), seen)
+                self._expect(seen, into, self.open.names[leaf])
+
+    def _look_again(self, into: dict[str, Sketch]) -> list[str]:
+        """Returns the names of those that have changed. Reading all of a frozen model would take too long."""
+        step, before = self.open, {}
+        for leaf, name in step.names.items():
+            if (weight := self._weights.get(name)) and (tensor := leaf.tensor()) is not None:
+                is_settled = leaf in step.stepped or not tensor.requires_grad
+                if not is_settled or leaf in step.written or private.version_of(tensor) != weight.version:
+                    before[name] = weight
+        now: dict[str, Sketch] = {}
+        self._look([weight.leaf for weight in before.values()], now)
+        self._finish()
+        changed = [name for name, sketch in now.items() if not have_equal_bits(sketch, before[name].seen.sketch)]
+        into |= {name: now[name] for name in changed}
+        return changed
 
     def note_gradients(self, leaves: Iterable[Leaf]) -> list[str]:
         """Returns the names of those that the step did not have yet."""
         step = self.open
         grads = {step.names[leaf]: getattr(leaf.tensor(), "grad", None) for leaf in leaves if leaf in step.names}
         grads = {name: grad for name, grad in grads.items() if name not in step.record.gradients}
-        for (name, grad), pending in zip(grads.items(), sketches.begin(grads.values()), strict=True):
+        for (name, grad), pending in zip(grads.items(), self._sketcher.add(grads.values()), strict=True):
             if grad is None or pending is not None:
                 step.record.gradients[name] = None
             if pending is not None:
-                step.waiting.append((pending, partial(step.record.gradients.__setitem__, name)))
+                self._expect(pending, step.record.gradients, name)
         return list(grads)
 
-    def note_updates(self, leaves: Iterable[Leaf]) -> list[str]:
-        step, names = self.open, []
-        for name, pending in self._look({step.names[leaf]: leaf for leaf in leaves if leaf in step.names}):
-            step.waiting.append((pending, partial(step.record.updated.__setitem__, name)))
-            names.append(name)
-        return names
+    def note_updates(self, leaves: Sequence[Leaf], *, sees_writes: bool) -> None:
+        """An optimizer has stepped them."""
+        self._look(leaves, self.open.record.updated)
+        self.open.written.difference_update(leaves)
+        self.open.stepped.update(leaves if sees_writes else ())
 
-    def _changed_by_hand(self) -> list[Leaf]:
-        """Reading all of a large frozen model in each step would take too long, so there the version decides."""
-        seen = [self._weights[name] for name in self.open.names.values() if name in self._weights]
-        live = [(weight, tensor) for weight in seen if (tensor := weight.leaf.tensor()) is not None]
-        live = [(each, t) for each, t in live if t.requires_grad or private.version_of(t) != each.version]
-        now = sketches.begin([tensor for _, tensor in live], "checksum")
-        sketches.finish([*now, *(weight.seen for weight, _ in live), *(pending for pending, _ in self.open.waiting)])
-        pairs = zip(live, now, strict=True)
-        return [weight.leaf for (weight, _), each in pairs if each and each.checksum != weight.seen.checksum]
+    def _finish(self) -> None:
+        self._sketcher.finish()
+        for pending, into, key in self.open.waiting:
+            into[key] = pending.sketch
+        self.open.waiting.clear()
 
     def close(self, *, looks_again: bool) -> Step:
         step = self.open
         if looks_again:
-            step.record.by_hand = self.note_updates(self._changed_by_hand())
-        sketches.finish(pending for pending, _ in step.waiting)
-        for pending, deliver in step.waiting:
-            if pending.sketch is not None:
-                deliver(pending.sketch)
+            step.record.by_hand = self._look_again(step.record.updated)
+        self._finish()
         numbers = iter(fetch([scalar for scalars, _ in step.questions for scalar in scalars]))
         for scalars, answer in step.questions:
             answer(*islice(numbers, len(scalars)))
@@ -160,7 +174,7 @@ class TracedSteps:
         if step.record.by_hand and not (step.record.optimizers or self._updates_by_hand):
             self._updates_by_hand, self.count = True, 0
         self.count += step.record.is_whole and not (self._updates_by_hand and step.record.is_only_a_pass)
-        self.open = OpenStep()
+        self.open, self.most_modules = OpenStep(), max(self.most_modules, len({name for name, _ in step.calls}))
         return step.record
 
 

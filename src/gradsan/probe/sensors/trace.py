@@ -3,9 +3,10 @@
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ import torch
 from gradsan.common.units import dtype_words
 from gradsan.compare.sketches import EPSILONS, Sketch
 from gradsan.compare.trace import Call, Loss, Step, Stepping
-from gradsan.history.events import Update
+from gradsan.history.events import Update, Write
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Backward, Leaf, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.read.randomness import generator_states
+from gradsan.probe.read.sketches import Detail
 from gradsan.probe.read.tallies import copy_of_number
 from gradsan.probe.record.module_calls import ModuleCalls
 from gradsan.probe.record.shards import Shards
@@ -29,12 +31,14 @@ from gradsan.probe.record.trace_steps import TracedSteps, keyed_tensors
 from gradsan.probe.sensor import Sensor
 from gradsan.probe.state.tensors import Tensors, groups_of
 from gradsan.probe.state.threads import Threads
+from gradsan.probe.state.tier import Tier
 from gradsan.settings import Settings
 from gradsan.torchfacts.operators import CRITERIA
 
 # Of one module in one step, with grad and without. An evaluation may call it thousands of times.
 _MOST_CALLS = {True: 64, False: 8}
 _MOST_LOSSES = 256
+_FULL_STEPS, _FEW_MODULES = 2, 24
 _CUDNN_CALLS = ("conv", "lstm", "gru", "rnn_")
 
 
@@ -50,6 +54,7 @@ class Tracer(Sensor):
     taps: Taps
     tensors: Tensors
     threads: Threads
+    tier: Tier
     # Gets each step, with the name of its thread.
     deliver: Callable[[str, Step], None] = lambda thread, step: None
     # Called when the last step that was asked for has been delivered.
@@ -66,6 +71,7 @@ class Tracer(Sensor):
     def install(self) -> None:
         self.shards.install()
         self.module_calls.install(self._calling)
+        self.names.install()
         self.taps.add([(torch.amp.GradScaler, name) for name in ("scale", "step")], self._scaler_called)
 
     @property
@@ -93,12 +99,14 @@ class Tracer(Sensor):
     def _calling(self, module: Any, stack: Stack, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         if (lane := self._lane(is_forward=True)) is None:
             return None
+        if len(lane.running) > 1 and self._is_brief(lane) and not vars(module).get(private.MODULES):
+            return None
         step, outer = lane.open, lane.running[-1] if lane.running else None
         name, made = self.names.of_module(module, outer.name if outer else None)
-        is_new = outer is None and id(module) not in step.models
-        if outer is None and not is_new:
+        if outer is None and id(module) in step.models:
             lane.forget_dry_run(name)
-        elif is_new:
+        elif outer is None:
+            step.models.add(id(module))
             lane.use(map(self.tensors.leaf_of, parameters_of(module)))
         # A wrapper such as DDP has the name of what it wraps.
         if outer is not None and name == outer.name:
@@ -109,29 +117,36 @@ class Tracer(Sensor):
         step.calls[name, call.has_grad] += 1
         is_kept = step.calls[name, call.has_grad] <= _MOST_CALLS[call.has_grad]
         if is_kept:
-            self._note_inputs(lane, call, dict(keyed_tensors({**dict(enumerate(args)), **kwargs})))
+            self._note_inputs(lane, call, keyed_tensors({**dict(enumerate(args)), **kwargs}))
         lane.running.append(call)
         states = generator_states()
-        return lambda result: self._called(lane, call if is_kept else None, module if is_new else None, states, result)
+        return lambda result: self._called(lane, call if is_kept else None, module, states, result)
 
-    def _note_inputs(self, lane: TracedSteps, call: Call, given: dict[str, Any]) -> None:
+    def _is_brief(self, lane: TracedSteps) -> bool:
+        """The layers inside a model's blocks would take half of the trace's time, and most faults show at once."""
+        return lane.count >= _FULL_STEPS and lane.most_modules > _FEW_MODULES and not self.settings.trace_in_full
+
+    def _note_inputs(self, lane: TracedSteps, call: Call, tensors: Iterator[tuple[str, Any]]) -> None:
         if call.depth:
-            lane.sketch(dict(list(given.items())[:1]), call.inputs, may_reuse=True)
+            lane.sketch(dict(islice(tensors, 1)), call.inputs, may_reuse=True)
             return
+        given = dict(tensors)
         computed = {key: t for key, t in given.items() if t.requires_grad and not self.tensors.known_leaf(t)}
         lane.sketch(computed, call.inputs, may_reuse=True)
         lane.sketch({key: tensor for key, tensor in given.items() if key not in computed}, call.batch)
 
-    def _called(self, lane: TracedSteps, call: Call | None, model: Any, states: int, result: Any) -> None:
+    def _called(self, lane: TracedSteps, call: Call | None, module: Any, states: int, result: Any) -> None:
         lane.running.pop()
-        if model is not None:
+        if not (lane.running or lane.count):
             # Lazy modules have their parameters only now.
-            lane.use(map(self.tensors.leaf_of, parameters_of(model)))
-            lane.open.models.add(id(model))
+            lane.use(map(self.tensors.leaf_of, parameters_of(module)))
         if call is not None and result is not None:
             call.drew = now if (now := generator_states()) != states else 0
             # A tuple's first member may stand alone in another version of the module.
-            lane.sketch({key or "0": t for key, t in keyed_tensors(result)}, call.outputs, may_reuse=True)
+            outputs = {key or "0": tensor for key, tensor in keyed_tensors(result)}
+            # Batch norm gives the same sums and squares, however the batch is split.
+            detail: Detail = "magnitudes" if "running_mean" in vars(module).get(private.BUFFERS, ()) else "plain"
+            lane.sketch(outputs, call.outputs, may_reuse=True, detail=detail)
             lane.open.record.calls.append(call)
 
     def called(self, name: str, value: Value, args: Any, kwargs: Any) -> None:
@@ -214,8 +229,13 @@ class Tracer(Sensor):
         with private.without_overrides():
             if (lane := self._lane()) is not None:
                 groups = groups_of(update.optimizer.live())
-                lane.note_updates(self.tensors.leaf_of(each) for group in groups for each in group["params"])
+                leaves = [self.tensors.leaf_of(each) for group in groups for each in group["params"]]
+                lane.note_updates(leaves, sees_writes=self.tier.is_close)
                 lane.open.record.is_whole = True
+
+    def written(self, write: Write, sources: tuple[Value, ...]) -> None:
+        if (leaf := write.leaf) is not None and (lane := self._lane()) is not None:
+            lane.open.written.add(leaf)
 
     def concluding(self) -> None:
         if not private.may_read_values():

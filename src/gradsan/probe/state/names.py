@@ -45,8 +45,9 @@ def _instances(kinds: Iterable[type]) -> list[Any]:
 
 
 class Names:
-    def __init__(self, stacks: Stacks, tensors: Tensors) -> None:
-        self._stacks, self._tensors = stacks, tensors
+    def __init__(self, stacks: Stacks, tensors: Tensors, modules: Callable[[], list[Any]] | None = None) -> None:
+        """`modules` lists all that exist, which saves the scan of the heap."""
+        self._stacks, self._tensors, self._modules = stacks, tensors, modules
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._leaves: weakref.WeakKeyDictionary[Leaf, str | None] = weakref.WeakKeyDictionary()
 
@@ -89,7 +90,8 @@ class Names:
 
     def _scan(self) -> None:
         kinds = set(_subclasses(torch.nn.Module))
-        modules = [thing for thing in _instances(kinds) if vars(thing).keys() >= {PARAMETERS, MODULES}]
+        every = self._modules() if self._modules else _instances(kinds)
+        modules = [thing for thing in every if vars(thing).keys() >= {PARAMETERS, MODULES}]
         children = {id(child) for module in modules for child in _members(module, MODULES).values()}
         children |= {id(child) for module in modules for _, child in _unregistered(module, kinds)}
         variables = self._variables()

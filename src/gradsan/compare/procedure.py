@@ -72,7 +72,7 @@ class _Procedure:
             label, parting = LABELS[unsteady[0]], unsteady[1]
             summary = f"could not compare: {label} does not repeat its own numbers, even when seeded"
             difference = describe(parting, (label, f"{label}'s rerun"))
-            return replace(result, same=None, first=None, summary=summary, unrepeatable=difference, notes=[])
+            return replace(result, same=None, first=None, summary=summary, unrepeatable=difference, later="", notes=[])
         if found.parting:
             return self._with_doubts(self._inside_compiled(found.parting, result))
         for label, trace in zip(LABELS, self.traces, strict=True):
@@ -145,7 +145,7 @@ class _Procedure:
         for label, side, trace in zip(LABELS, self.sides, self.traces, strict=True):
             if side.is_stored and not trace.lanes[0].is_seeded and first.pattern in ("random", "order", ""):
                 summary = f"could not compare: the run in {side.source} set no seed, so it would not repeat itself"
-                return replace(result, same=None, first=None, unrepeatable=first, summary=summary)
+                return replace(result, same=None, first=None, unrepeatable=first, later="", summary=summary)
             if side.is_stored:
                 first.notes.append(f"{label} is stored, so it was not run again to see whether it repeats itself")
         return result

@@ -82,6 +82,8 @@ class Comparison:
     # One sentence that says so.
     summary: str
     first: Difference | None = None
+    # What differs after that, in words.
+    later: str = ""
     # Where a side differs from itself.
     unrepeatable: Difference | None = None
     exact: bool = False

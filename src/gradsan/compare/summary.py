@@ -6,7 +6,7 @@ from typing import get_args
 
 from gradsan.common.units import counted
 from gradsan.compare.describe import describe, gap_words, subject
-from gradsan.compare.pairs import Pair, Stage, What
+from gradsan.compare.pairs import Stage, What
 from gradsan.compare.result import LABELS, Comparison, Row, Run
 from gradsan.compare.search import Search
 
@@ -27,7 +27,7 @@ def summarized(found: Search, runs: list[Run]) -> Comparison:
     span = f"in {counted(steps, 'step')}" if steps else "in their outputs; neither takes a step"
     if found.parting is not None:
         result.same, result.first = False, describe(found.parting, LABELS)
-        result.summary = f"A and B part ways in step {result.first.step}{_later(found)}"
+        result.summary, result.later = f"A and B part ways in step {result.first.step}", _later(found)
     elif found.horizon is not None and not stages:
         result.summary = "could not compare: rounding alone changes the first gradients too much"
     elif not any(pair.decides and pair.what != "weights" for pair in pairs):
@@ -54,7 +54,7 @@ def _later(found: Search) -> str:
     differing = sum(any(pair.differs and pair.decides for pair in each.pairs) for each in later)
     words = [f"{', '.join(parts)} in that step"] * bool(parts)
     words += [f"{differing} of {counted(len(later), 'later step')}"] * bool(differing)
-    return f". Also different: {'; '.join(words)}" * bool(words)
+    return ", and ".join(words)
 
 
 def _rounding_notes(stages: Sequence[Stage]) -> Iterator[str]:
@@ -100,8 +100,8 @@ def _pairing_notes(found: Search, runs: list[Run]) -> Iterator[str]:
 def _rows(stages: Sequence[Stage]) -> list[Row]:
     rows: dict[tuple[What, str], Row] = {}
     for at, stage in enumerate(stages):
-        pair: Pair
-        for pair in stage.pairs:
+        # A block's row comes after those of its layers, as its output does.
+        for pair in sorted(stage.pairs, key=lambda pair: pair.is_input):
             key = pair.what, pair.names[0]
             if key not in rows:
                 rows[key] = Row(*key, [None] * len(stages), [])

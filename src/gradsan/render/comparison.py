@@ -16,7 +16,8 @@ def comparison_lines(result: Comparison) -> list[Line]:
         lines += _difference_lines(result.first, f"differs[{result.first.what}]", "error")
     if result.unrepeatable:
         lines += _difference_lines(result.unrepeatable, f"unrepeatable[{result.unrepeatable.what}]", "warning")
-    return lines + [remark(text) for text in (*result.notes, result.summary)]
+    last = result.summary + f". Also different: {result.later}" * bool(result.later)
+    return lines + [remark(text) for text in (*result.notes, last)]
 
 
 def spot_words(spot: Spot) -> str:

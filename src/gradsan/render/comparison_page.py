@@ -7,6 +7,7 @@ from itertools import groupby
 
 from markupsafe import Markup
 
+from gradsan.common.units import counted
 from gradsan.compare.describe import gap_words
 from gradsan.compare.result import Comparison, Row
 from gradsan.render.comparison import difference_notes, spot_words
@@ -45,7 +46,7 @@ def comparison_page(result: Comparison) -> str:
         width=width,
         groups=[
             (_TITLES[what], [(row.name, [_cell(result, row, span) for span in spans]) for row in rows])
-            for what, rows in groupby(result.rows, lambda row: row.what)
+            for what, rows in groupby(_folded(result.rows), lambda row: row.what)
         ],
         shades=range(_SHADES + 1),
         command_words=shlex.join,
@@ -56,17 +57,27 @@ def comparison_page(result: Comparison) -> str:
     )
 
 
+def _folded(rows: list[Row]) -> list[Row]:
+    """The initial weights that agree share one row."""
+    alike = [row for row in rows if row.what == "weights" and not row.beyond]
+    columns = (
+        [size for size in column if size is not None] for column in zip(*(row.sizes for row in alike), strict=True)
+    )
+    one = Row("weights", counted(len(alike), "parameter"), [max(column, default=None) for column in columns], [])
+    return [one] * bool(alike) + [row for row in rows if row.what != "weights" or row.beyond]
+
+
 def _cell(result: Comparison, row: Row, span: range) -> _Cell:
     """Several steps in one column show the largest difference."""
     sizes = [size for at in span if (size := row.sizes[at]) is not None]
-    steps = f"step {result.steps[span[0]]}" + f" to {result.steps[span[-1]]}" * (len(span) > 1)
+    start, end = result.steps[span[0]], result.steps[span[-1]]
+    steps = f"steps {start} to {end}" if end > start else f"step {start}"
     if not sizes:
         return _Cell("", f"{steps}: not compared")
     size, is_beyond, first = max(sizes), any(at in span for at in row.beyond), result.first
     if not size and not is_beyond:
         return _Cell("equal", f"{steps}: equal")
     shade = min(max(round(math.log10(size or 1e-99)) + _SHADES, 0), _SHADES)
-    is_first = first is not None and (first.what, first.name) == (row.what, row.name)
-    is_first = is_first and first is not None and first.step in (result.steps[at] for at in span)
+    is_first = first is not None and (first.what, first.name) == (row.what, row.name) and start <= first.step <= end
     classes = f"s{shade} {'beyond' if is_beyond else 'within'}" + " first" * is_first
     return _Cell(classes, f"{steps}: {gap_words(size)}, {'beyond' if is_beyond else 'within'} rounding")

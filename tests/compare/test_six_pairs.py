@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from forked_compare import Frozen, side, side_on_ranks, text_of
 
 from gradsan.compare.procedure import compare
@@ -144,3 +145,39 @@ def test_eager_attention_against_sdpa(tmp_path):
     path.write_text(LLAMA.replace("mask[0, :3] = ", ""))
     result = compare([side(path, "sdpa"), side(path, "eager", "unmasked")], is_exact=False)
     assert result.first.within == "model.model.layers.1.self_attn", text_of(result)
+
+
+SPLIT_LAYERS = """
+import os
+import torch
+from torch import nn
+from torch.distributed.tensor import parallel
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4))
+if "RANK" in os.environ:
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    parallel.parallelize_module(model, mesh, {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()})
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x in torch.randn(8, 6, 8, generator=torch.Generator().manual_seed(1)):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_layers_that_are_split_by_rows_and_by_columns(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(SPLIT_LAYERS)
+    result = against_plain(path, "", side_on_ranks)
+    assert result.same and sum(row.what == "gradient" for row in result.rows) == 4, text_of(result)
+    assert not any(row.beyond for row in result.rows)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("words", ["", "fused", "micro", "compiled"])
+def test_a_gpu_against_the_cpu(program, words):
+    assert against_plain(program, f"cuda {words}", steps=20).same
+    assert first(against_plain(program, f"cuda {words} shrunk")) == (0, "output", "model.2")

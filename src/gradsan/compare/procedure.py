@@ -135,6 +135,10 @@ class _Procedure:
             result.notes.append(f"this was found with the compiled code of {who} run eagerly")
         elif parting.proof.gap > 0.1 or not search(eager.pairing, Sensitivity(), is_exact=self.is_exact).parting:
             first.notes.append(f"this difference is gone when the compiled code of {who} is run eagerly")
+            if first.pattern == "random":
+                first.notes.append(
+                    "`torch._inductor.config.fallback_random = True` has Inductor draw as eager code does"
+                )
         return result
 
     def _with_doubts(self, result: Comparison) -> Comparison:

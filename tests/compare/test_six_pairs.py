@@ -123,7 +123,8 @@ sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=3, num_atte
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, attn_implementation=sys.argv[1]))
 if "unmasked" in sys.argv:
     drop = lambda module, args, kwargs: (args, {**kwargs, "attention_mask": None})
-    model.model.layers[1].self_attn.register_forward_pre_hook(drop, with_kwargs=True)
+    attention = model.model.layers[1].self_attn
+    attention.register_forward_pre_hook(drop, with_kwargs=True)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 for step in range(20):
     tokens, mask = torch.randint(99, (4, 12)), torch.ones(4, 12, dtype=torch.long)
@@ -145,6 +146,7 @@ def test_eager_attention_against_sdpa(tmp_path):
     path.write_text(LLAMA.replace("mask[0, :3] = ", ""))
     result = compare([side(path, "sdpa"), side(path, "eager", "unmasked")], is_exact=False)
     assert result.first.within == "model.model.layers.1.self_attn", text_of(result)
+    assert result.first.sides[1].lines[1].place.function == "LlamaAttention.forward"
 
 
 SPLIT_LAYERS = """

@@ -195,7 +195,8 @@ def _spot(stage: Stage, pair: Pair, side: int, label: str) -> Spot:
     if pair.calls:
         call = pair.calls[side]
         lines = [(call.place, f"`{name}` {'gives' if pair.what == 'output' and not pair.is_input else 'gets'} {value}")]
-        lines += [(call.made, f"this is `{name}`")] * (pair.what == "output" and not pair.is_input)
+        maker = stage.outer.get(id(call)) if pair.is_input else call
+        lines += [(maker.made, f"this is `{maker.name}`")] if maker and pair.what == "output" else []
     elif pair.what == "loss":
         lines = [(step.losses[int(pair.key)].place, value)]
     elif pair.what == "weights":

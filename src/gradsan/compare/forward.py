@@ -13,7 +13,7 @@ _PARTS: dict[str, What] = {"batch": "batch", "inputs": "output", "outputs": "out
 
 
 def _events(calls: Sequence[Call], outer: dict[int, Call]) -> list[tuple[Call, str]]:
-    """The parts of the calls in time order. A call is recorded when it ends, after those inside it."""
+    """The parts of the calls in time order. Fills `outer`. A call is recorded when it ends, after those inside it."""
     pending: list[tuple[Call, list[tuple[Call, str]]]] = []
     for call in calls:
         start = len(pending)
@@ -85,6 +85,7 @@ def _call_pairs(
         elif a[0].has_grad == b[0].has_grad:
             pools[id(a[0])] = a, b
     is_training = bool(stage.passes(0) or stage.passes(1))
+    _events(theirs[0].step.calls, stage.outer)
     for call, part in _events(ours[0].step.calls, stage.outer):
         if id(call) in partners:
             both = call, partners[id(call)]

@@ -72,7 +72,7 @@ class Stage:
     # How far apart the weights are as it begins: all together, and each by its name on the first side.
     drift: float = 0.0
     drifts: dict[str, float] = field(default_factory=dict)
-    # For each call of the first side, by id, the call that it is inside of.
+    # For each call, by id, the call that it is inside of.
     outer: dict[int, Call] = field(default_factory=dict)
 
     @property

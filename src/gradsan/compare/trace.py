@@ -19,7 +19,7 @@ class Call:
     # How many module calls it is inside of.
     depth: int
     place: str
-    # Its `forward` if that is the user's, or else where it was built.
+    # Its `forward`, or for one of PyTorch's, where it was built.
     made: str = ""
     # By argument or key. An input that no module has computed, given to an outermost call, is part of the batch.
     batch: dict[str, Sketch] = field(default_factory=dict)

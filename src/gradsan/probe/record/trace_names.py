@@ -86,7 +86,7 @@ class TraceNames:
     def _making(self, module: Any, parameter: Any) -> str:
         forward = inspect.getattr_static(type(module), "forward", None)
         forward = inspect.unwrap(forward) if inspect.isfunction(forward) else None
-        if inspect.isfunction(forward) and self.stacks.is_user(forward.__code__.co_filename, forward.__module__):
+        if inspect.isfunction(forward) and str(forward.__module__).partition(".")[0] != "torch":
             return self._key(definition_of(forward.__code__).place)
         return "" if parameter is None else self.place(self.tensors.leaf_of(parameter).made_at)
 

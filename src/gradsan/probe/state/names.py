@@ -46,7 +46,7 @@ def _instances(kinds: Iterable[type]) -> list[Any]:
 
 class Names:
     def __init__(self, stacks: Stacks, tensors: Tensors, modules: Callable[[], list[Any]] | None = None) -> None:
-        """`modules` lists all that exist, which saves the scan of the heap."""
+        """For a trace, `modules` lists all that exist, which saves the scan of the heap."""
         self._stacks, self._tensors, self._modules = stacks, tensors, modules
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._leaves: weakref.WeakKeyDictionary[Leaf, str | None] = weakref.WeakKeyDictionary()
@@ -99,9 +99,12 @@ class Names:
         roots = [module for module in modules if id(module) not in children]
         named = [m for m in modules if id(m) in variables and id(m) in children and _members(m, MODULES)]
         pending = [(module, variables[id(module)]) for module in roots if id(module) in variables]
+        self._paths = {}
+        if self._modules:
+            # Two programs may have other variables for the parts of one model.
+            self._add_paths(pending, kinds)
         pending += [(module, variables[id(module)]) for module in named]
         unnamed = [(module, self._assigned_name(module, kinds)) for module in roots if id(module) not in variables]
-        self._paths = {}
         self._add_paths(pending + [pair for pair in unnamed if not private.is_traced_module(pair[0])], kinds)
         # The compiler's graphs hold the model's parameters too, under names of their own.
         self._add_paths(unnamed, kinds)

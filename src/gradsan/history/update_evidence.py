@@ -383,6 +383,16 @@ class ModeIgnored:
     switched_at: Stack = ()
 
 
+@dataclass(frozen=True, eq=False)
+class RecurrentInEval:
+    """A recurrent layer whose backward was refused, since it ran in eval mode."""
+
+    switch: Switch
+    layer: weakref.ref[Any]
+    # None if it ran in a light step. Then the layer is the likeliest one.
+    call: Value | None
+
+
 # Sharing
 
 

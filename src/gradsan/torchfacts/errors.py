@@ -78,6 +78,7 @@ class ErrorKind(Enum):
     SCALER_WITHOUT_STEP = r"No inf checks were recorded prior to update"
     SCALER_WITHOUT_SCALE = r"Attempted \w+ but _scale is None"
     SCALER_GIVEN_CLOSURE = r"Closure use is not currently supported if GradScaler"
+    RECURRENT_IN_EVAL = r"RNN backward can only be called in training mode"
     NO_PARAMETERS = r"optimizer got an empty parameter list"
 
     # Failures of memory, a device or another rank surface in backward. Matched on the type's name, then the message.

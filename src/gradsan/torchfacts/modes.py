@@ -7,9 +7,9 @@ from gradsan.torchfacts.operators import name_set
 
 DROPOUT, BATCH_NORM = "dropout", "batch norm"
 _DROPOUTS = name_set("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
-_RECURRENT = name_set("lstm gru rnn_tanh rnn_relu")
+RECURRENT = name_set("lstm gru rnn_tanh rnn_relu")
 _ATTENTION, _MULTI_HEAD = "scaled_dot_product_attention", "multi_head_attention_forward"
-MODAL = _DROPOUTS | _RECURRENT | {"batch_norm", _ATTENTION, _MULTI_HEAD}
+MODAL = _DROPOUTS | RECURRENT | {"batch_norm", _ATTENTION, _MULTI_HEAD}
 
 
 def mode_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, bool, bool] | None:
@@ -25,7 +25,7 @@ def mode_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
     if name == _ATTENTION:
         has_rate = _is_rate(argument(4, "dropout_p"))
         return DROPOUT, has_rate, has_rate
-    if name in _RECURRENT:
+    if name in RECURRENT:
         # A packed sequence is two arguments.
         at = 4 if isinstance(argument(3, ""), bool) else 5
         rate, is_on = argument(at + 1, "") if argument(at, "") != 1 else 0, argument(at + 2, "")

@@ -1,4 +1,5 @@
 import pytest
+from forked import marked_lines, run_file, write_program
 from loops import BY_HAND, LATE, OPTIMIZERS, assert_noted, assert_quiet, assert_told, loop
 
 DROPPING = "nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))"
@@ -63,3 +64,33 @@ def test_what_may_be_meant_gets_a_note(tmp_path, name):
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_look_alike_is_left_alone(tmp_path, name):
     assert_quiet(tmp_path, CORRECT[name])
+
+
+# On a CPU, a hook refuses as cuDNN does.
+RECURRENT = """
+def refuse(grad):
+    raise RuntimeError("cudnn RNN backward can only be called in training mode")
+def like_cudnn(layer, args, result):
+    if not layer.training and result[0].requires_grad:
+        result[0].register_hook(refuse)
+net, other = nn.{kind}(3, 3), nn.GRU(3, 3)
+net.register_forward_hook(like_cudnn)
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+for step in range(130):
+    net.train(step != {at})  # guilty
+    other.train().eval()
+    with torch.no_grad():
+        x = other(torch.randn(4, 3))[0]
+    optimizer.zero_grad()
+    net(x)[0].square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("kind", "at"), [("LSTM", 3), ("GRU", 3), ("RNN", 3), ("LSTM", LATE)])
+def test_the_switch_behind_a_refused_recurrent_layer_is_named(tmp_path, kind, at):
+    path = write_program(tmp_path, RECURRENT.format(kind=kind, at=at))
+    [found] = run_file(path).alarms
+    assert (found.rule, found.severity, found.cause.line) == ("wrong-mode", "error", *marked_lines(path))
+    assert "`net` runs in eval mode" in found.message
+    assert found.cause.inferred == (at == LATE)

@@ -1,8 +1,9 @@
 from gradsan.common.units import counted
 from gradsan.findings.model import Finding
 from gradsan.history.events import StepEnded
+from gradsan.history.failures import Failure
 from gradsan.history.tracing import ancestors
-from gradsan.history.update_evidence import ModeIgnored, TrainedInEval
+from gradsan.history.update_evidence import ModeIgnored, RecurrentInEval, TrainedInEval
 from gradsan.history.values import Applied, Backward, Stack
 from gradsan.rules.base import Context, Detector, RepairCheck, Rule, handles
 from gradsan.rules.shared.story import Story
@@ -12,6 +13,7 @@ from gradsan.source.flow import split_at_common_function
 from gradsan.source.paths import dotted
 from gradsan.source.spelling import name_in_caller, owner_of
 from gradsan.source.syntax import called_name, innermost
+from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.modes import BATCH_NORM
 from gradsan.torchfacts.operators import CRITERIA
 
@@ -119,6 +121,22 @@ class WrongMode(Detector):
         return stack[max(inside, default=-1) + 1 :] or stack
 
 
+def explain(failure: Failure, context: Context) -> list[Finding]:
+    return [_tell_refused(event, failure, context) for event in failure.all(RecurrentInEval)]
+
+
+def _tell_refused(event: RecurrentInEval, failure: Failure, context: Context) -> Finding:
+    name, switch = quoted(context.names.of_module(event.layer), "a recurrent layer"), event.switch
+    cause = innermost(switch.stack) if event.call else innermost(switch.stack).inferred()
+    story = Story(NAME, f"{name} runs in eval mode, in which cuDNN has no backward for it", cause, failure.step)
+    story.then(cause, "this switches it to eval mode", switch.step)
+    if event.call is not None:
+        story.then(event.call.stack, "this runs it, and keeps nothing for backward", event.call.step)
+    story.then(failure.stack, "backward reaches it, and raises", failure.step)
+    story.help("to train it, switch back with `train()` before the forward pass")
+    return story.help("for gradients in eval mode, run it under `torch.backends.cudnn.flags(enabled=False)`").finding
+
+
 RULE = Rule(
     NAME,
     "a model goes on training in eval mode",
@@ -126,6 +144,9 @@ RULE = Rule(
         `eval()` lasts until `train()`. gradsan warns when a model was training, was switched for a pass that no
         backward follows, and has then been trained by the same line for 5 steps with its dropout or batch norm still
         off. 3 steps suffice if the run ends there.
+
+        On a GPU, cuDNN has no backward for an LSTM, GRU or RNN that ran in eval mode. PyTorch raises, and gradsan
+        names the `eval()`.
 
         These get a note, since they may be meant: dropout that stays on in a module in eval mode, as when `F.dropout`
         or attention is not told the mode; running statistics that move in a frozen batch norm; an evaluation of a model
@@ -150,7 +171,9 @@ RULE = Rule(
         model that is tuned in eval mode with no evaluation before.
     """,
     cannot_see="Layers of your own that read `self.training` and call no dropout or batch norm.",
+    errors=(ErrorKind.RECURRENT_IN_EVAL,),
+    explain=explain,
     detector=WrongMode,
-    sensors=("gradients", "modes"),
+    sensors=("gradients", "modes", "recurrent_modes"),
     repair_check=RepairCheck.NEW_UPDATE,
 )

@@ -41,6 +41,25 @@ def fetch(scalars: Sequence[Tensor | None]) -> list[Any]:
     return numbers
 
 
+class Streams:
+    """Where scalars were computed. A fetch waits only for the stream that is current then, which may be another."""
+
+    def __init__(self) -> None:
+        self._ends: dict[Any, Any] = {}
+
+    def note(self, scalars: Sequence[Tensor | None]) -> None:
+        """Call it on the stream that has just computed them."""
+        with private.without_overrides():
+            devices = {scalar.device for scalar in scalars if scalar is not None and scalar.is_cuda}
+        for stream in map(torch.cuda.current_stream, devices):
+            self._ends[stream] = stream.record_event(self._ends.get(stream))
+
+    def join(self) -> None:
+        """Have the current stream wait for those scalars, and for none of the program's later work."""
+        for stream, end in self._ends.items():
+            torch.cuda.current_stream(stream.device).wait_event(end)
+
+
 def _widened(row: Tensor) -> Tensor:
     row = row.abs() if row.is_complex() else row
     return row if row.dtype in _CODES else row.float() if row.is_floating_point() else row.long()

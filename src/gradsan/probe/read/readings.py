@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradsan.probe import private
 from gradsan.probe.guard import Guard
-from gradsan.probe.read.host import fetch
+from gradsan.probe.read.host import Streams, fetch
 from gradsan.probe.state.threads import Threads
 
 # CUDA sets 512 bytes aside for each.
@@ -20,6 +20,7 @@ _MOST_SCALARS = 50_000
 @dataclass(slots=True)
 class _Queue:
     scalars: list[Tensor | None] = field(default_factory=list)
+    streams: Streams = field(default_factory=Streams)
     # For each question: how many of the scalars are its own, whom to answer, and with which other arguments.
     questions: list[tuple[int, Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
 
@@ -38,6 +39,7 @@ class Readings:
         """
         queue = self._queues.setdefault((os.getpid(), self.threads.acting), _Queue())
         queue.scalars += scalars
+        queue.streams.note(scalars)
         queue.questions.append((len(scalars), answer, args))
         if max(len(queue.scalars), len(queue.questions)) > _MOST_SCALARS:
             self.wait()
@@ -54,6 +56,7 @@ class Readings:
 
     def _answer(self, key: tuple[int, int]) -> None:
         if key in self._queues and private.may_read_values() and (queue := self._queues.pop(key, None)):
+            queue.streams.join()
             numbers = iter(fetch(queue.scalars))
             for count, answer, args in queue.questions:
                 self.guard.run(answer, *args, list(islice(numbers, count)))

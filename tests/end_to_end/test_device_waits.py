@@ -135,6 +135,14 @@ def test_nothing_is_read_or_computed_during_capture(tmp_path, name):
     assert beyond(0, json.loads(outcome.stdout.splitlines()[0])) == {}
 
 
+@pytest.mark.parametrize("at", [2, LATE], ids=["close", "light"])
+def test_the_replays_of_a_captured_pass_count_as_unseen(tmp_path, at):
+    backward = f"with capturing() if step == {at} else nullcontext():\n    loss.backward()"
+    imports = "from contextlib import nullcontext\nfrom device_reads import capturing"
+    outcome = run_file(write_program(tmp_path, loop(prepare=imports, backward=backward, steps=at + 1)))
+    assert (outcome.findings, outcome.coverage.unseen) == ([], ["the backward passes that a CUDA graph replays"])
+
+
 @pytest.mark.parametrize("steps", [LATE + 2, PERIOD + 2], ids=["at the end", "at the next window"])
 def test_a_nan_in_a_light_step_on_a_device_is_noticed_later(tmp_path, steps):
     program = loop(loss=f"loss = (net(x) * (step != {LATE})).square().sum().sqrt()", steps=steps)

@@ -326,11 +326,14 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_capturing() -> bool:
+    """Whether this thread's kernels go into a CUDA graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+
+
 def may_read_values() -> bool:
     """False during tracing, CUDA graph capture and `torch.func` transforms, which reading a value would break."""
-    if VALUES in missing:
-        return False
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if VALUES in missing or is_capturing():
         return False
     autograd = sys.modules.get("torch._dynamo.compiled_autograd")
     return not (is_tracing() or in_transform() or getattr(autograd, "compiled_autograd_enabled", False))

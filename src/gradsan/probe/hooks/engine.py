@@ -64,6 +64,8 @@ class Engine(Part):
         thread, passes = threading.get_ident(), self.threads.passes
         if self.threads.current.is_checking:
             return original(*args, **kwargs)
+        if private.is_capturing():
+            self.guard.run(self.listener.unseen, "the backward passes that a CUDA graph replays")
         real = private.real_sequence()
         if self.light.is_installed and thread == self._thread and not passes and not args[3]:
             stack = self.stacks.above(sys._getframe(2))

@@ -1,16 +1,21 @@
-"""Training on a GPU. Each test also runs on the CPU, which keeps it working on machines that have none."""
+"""Training on a GPU. Most tests also run on the CPU, which keeps them working on machines that have none."""
 
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from forked import run_command
+from forked import marked_lines, run_command, write_program
 
 PROGRAM = Path(__file__).parent / "programs" / "on_device.py"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])]
+pytestmark = pytest.mark.slow
 with_and_without_checkpoint = pytest.mark.parametrize("options", [[], ["checkpoint"]], ids=["plain", "checkpoint"])
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
 
 
 def train(*args, **options):
@@ -49,6 +54,27 @@ def test_a_whole_step_can_be_captured_in_a_cuda_graph(device):
     alone, watched = run_command(command, watched=False), run_command(command, flags=["--check-functions"])
     assert (watched.status, watched.alarms, watched.stdout) == (0, [], alone.stdout), watched.stderr
     assert alone.result
+    assert ("the backward passes that a CUDA graph replays" in watched.coverage.unseen) == (device == "cuda")
+
+
+@needs_gpu
+def test_training_on_side_streams_is_left_alone():
+    command = [sys.executable, str(PROGRAM.with_name("side_streams.py"))]
+    alone, watched = run_command(command, watched=False), run_command(command)
+    assert (watched.status, watched.findings, watched.stdout) == (0, [], alone.stdout), watched.stderr
+
+
+@needs_gpu
+def test_the_switch_behind_a_backward_that_cudnn_refuses_is_named(tmp_path):
+    program = """
+        net = nn.LSTM(4, 4).cuda()
+        net.eval()  # guilty
+        net(torch.randn(3, 4, device="cuda"))[1][0].sum().backward()
+    """
+    path = write_program(tmp_path, program)
+    outcome = run_command([sys.executable, str(path)])
+    assert summary(outcome) == [("wrong-mode", path.name, *marked_lines(path))], outcome.stderr
+    assert not outcome.alarms[0].cause.inferred
 
 
 @with_and_without_checkpoint

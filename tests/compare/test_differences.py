@@ -39,7 +39,10 @@ TRAINING = """
         out = model(x + 1e-3 * (on("shifted") and step == 4))
         loss = F.cross_entropy(out, y.roll(int(on("rolled"))), reduction="sum" if on("summed") else "mean")
         model.zero_grad()
-        loss.backward()
+        loss.backward(torch.tensor(2.0 if on("all-doubled") else 1.0))
+        if on("clipped-by-hand"):
+            grads = [p.grad for p in trained]
+            torch._foreach_mul_(grads, 0.01 / nn.utils.get_total_norm(grads))
         if on("clipped"):
             nn.utils.clip_grad_norm_(trained, 0.01)
         optimizer.param_groups[0]["lr"] = 0.05 if on("decayed") and step >= 3 else 0.1
@@ -83,6 +86,59 @@ def test_the_first_difference(tmp_path, word, step, what, name, pattern, said):
 def test_clipping_does_not_move_the_blame(tmp_path):
     first = compared(tmp_path, TRAINING, "clipped", "clipped tripled").first
     assert (first.name, first.factor) == ("model.3.weight", pytest.approx(3, rel=1e-4))
+
+
+def test_clipping_does_not_hide_a_factor(tmp_path):
+    result = compared(tmp_path, TRAINING, "clipped", "clipped all-doubled")
+    assert result.first.message == "the unclipped gradient of `model.4.weight` is 2 times as large in B"
+    assert result.notes == ["yet their updates agree in 6 steps"]
+
+
+def test_clipping_by_hand_is_the_same(tmp_path):
+    assert compared(tmp_path, TRAINING, "clipped", "clipped-by-hand").same
+
+
+ATTENTION = """
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v, self.out = (nn.Linear(16, 16, bias=False) for _ in range(4))
+            if "fused" in given:
+                self.qkv = nn.utils.skip_init(nn.Linear, 16, 48, bias=False)
+                self.qkv.weight.data = torch.cat([self.q.weight, self.k.weight, self.v.weight]).detach()
+                del self.q, self.k, self.v
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).chunk(3, -1) if "fused" in given else (self.q(x), self.k(x), self.v(x))
+            if "by-hand" in given:
+                return self.out((q @ k.mT / (2 if "scaled" in given else 4)).softmax(-1) @ v)
+            return self.out(F.scaled_dot_product_attention(q, k, v))
+
+    gelu = nn.GELU("tanh" if "tanh" in given else "none")
+    model = nn.Sequential(nn.Linear(16, 16), gelu, Attention(), nn.LayerNorm(16), Attention(), nn.LayerNorm(16))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    for x in torch.randn(8, 4, 8, 16):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled="bfloat16" in given):
+            out = model(x)
+        F.mse_loss(out.float(), x).backward()
+        optimizer.step()
+"""
+
+
+def test_one_sign_that_flips_in_16_bits_is_no_fault(tmp_path):
+    result = compared(tmp_path, ATTENTION, "bfloat16", "bfloat16 by-hand")
+    assert result.same and max(row.sizes[0] for row in result.rows if row.what == "update") > 0.05, text_of(result)
+
+
+def test_a_fused_layer_is_listed_and_takes_no_blame(tmp_path):
+    result = compared(tmp_path, ATTENTION, b="fused by-hand scaled")
+    assert (result.first.name, result.first.within) == ("model.2.out", "model.2"), text_of(result)
+    assert result.sides[1].unmatched == ["model.2.qkv.weight", "model.4.qkv.weight"]
+
+
+def test_an_approximation_is_more_than_rounding(tmp_path):
+    assert compared(tmp_path, ATTENTION, b="tanh").first.name == "model.1"
 
 
 def test_a_program_is_the_same_as_itself_bit_for_bit(tmp_path):
@@ -204,7 +260,7 @@ SHAPES = """
     if "spare" in given:
         last.spare = nn.Parameter(torch.ones(3))
     groups = [[p] for p in model.parameters()] if "several" in given or "inside" in given else [model.parameters()]
-    optimizers = [] if "by-hand" in given else [torch.optim.SGD(group, 0.1) for group in groups]
+    optimizers = [] if "by-hand" in given and "idle" not in given else [torch.optim.SGD(group, 0.1) for group in groups]
     for p, optimizer in zip(model.parameters(), optimizers if "inside" in given else ()):
         p.register_post_accumulate_grad_hook(lambda p, optimizer=optimizer: optimizer.step())
     scaler = torch.amp.GradScaler("cpu", enabled="scaled" in given)
@@ -224,7 +280,8 @@ SHAPES = """
 
 
 @pytest.mark.parametrize(
-    "words", ["flipped", "shifted", "spare", "several", "inside", "by-hand", "by-hand micro", "scaled", "again"]
+    "words",
+    ["flipped", "shifted", "spare", "several", "inside", "by-hand", "by-hand micro", "by-hand idle", "scaled", "again"],
 )
 def test_the_shape_of_a_program_does_not_matter(tmp_path, words):
     result = compared(tmp_path, SHAPES, b=words)

@@ -44,7 +44,7 @@ def test_another_way_to_the_same_training(program, words):
         ("refactored shrunk", (0, "output", "model.2"), "B calls it `model.blocks.1`"),
         ("refactored detached", (0, "gradient", "model.2.up.weight"), "is missing in B"),
         ("micro undivided", (0, "gradient", "model.3.weight"), "4 is the number of micro-batches in B"),
-        ("micro shrunk", (0, "output", "model.2"), "all rows of the step together"),
+        ("micro shrunk", (0, "output", "model.2"), "over all rows of the step"),
         ("reload forgetful", (3, "update", "model.3.weight"), "no state from earlier steps in B"),
         ("compiled quickly shrunk", (0, "output", "model.2"), "compiled code of B run eagerly"),
     ],
@@ -53,6 +53,12 @@ def test_a_fault_on_that_way_is_found_where_it_is(program, words, expected, said
     result = against_plain(program, words)
     assert first(result) == expected
     assert said in text_of(result)
+
+
+def test_compiling_is_not_taken_for_another_class_or_mode(program):
+    stored = Frozen(side(program, "compiled", "quickly", "shrunk", steps=2))
+    result = compare([side(program, steps=2), stored], is_exact=False)
+    assert (first(result), result.first.notes) == ((0, "output", "model"), [])
 
 
 @pytest.mark.slow
@@ -74,7 +80,8 @@ def test_two_ranks_are_the_same_as_one(program, words):
     ("words", "expected", "said"),
     [
         ("twice", (0, "gradient", "model.3.weight"), "2 is the number of ranks in B"),
-        ("unsplit", (0, "batch", "model"), "all rows of the step together"),
+        ("bypassed", (0, "gradient", "model.3.weight"), "the ranks of B do not agree on it"),
+        ("unsplit", (0, "batch", "model"), "over all rows of the step"),
         ("fsdp shrunk", (0, "output", "model.2"), "the output of `model.2` differs"),
     ],
 )

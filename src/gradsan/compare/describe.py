@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gradsan.common.units import counted
-from gradsan.compare.pairs import Pair, Stage
+from gradsan.compare.pairs import Pair, Stage, gap_between
 from gradsan.compare.patterns import Pattern, is_round, pattern_of
 from gradsan.compare.result import Difference, Spot
 from gradsan.compare.search import Parting
@@ -32,7 +32,8 @@ def subject(pair: Pair) -> str:
         return f"the batch that {name} is given" + f" as argument{key}" * bool(key)
     if pair.what == "weights":
         return f"the value that {name} starts with"
-    return f"the {'input' if pair.is_input else pair.what}{key} of {name}"
+    what = "input" if pair.is_input else "unclipped gradient" if pair.is_unclipped else pair.what
+    return f"{what}{key} of {name}" if key[1:].isdecimal() else f"the {what}{key} of {name}"
 
 
 def describe(parting: Parting, labels: Labels) -> Difference:
@@ -92,7 +93,9 @@ def _how(pair: Pair, pattern: Pattern, labels: Labels) -> str:
             return f"has the same values in another order in {b}"
         case "random":
             return f"comes from other random numbers in {b}"
-    return f"differs by {gap_words(pair.gap)}" if pair.gap else "differs in its bits"
+    if pair.is_pooled:
+        return "differs"
+    return f"differs by about {gap_words(pair.gap)}" if pair.gap else "differs in its bits"
 
 
 def _batch_rows(stage: Stage, side: int) -> int:
@@ -140,13 +143,17 @@ def _circumstances(stage: Stage, pair: Pair, labels: Labels) -> Iterator[str]:
             yield f"it is in eval mode in {labels[ours.is_training]} only"
         elif bool(ours.drew) != bool(theirs.drew):
             yield f"it draws random numbers in {labels[not ours.drew]} only"
-    if pair.is_pooled and not stage.is_split_alike:
-        yield "this compares all rows of the step together, over its ranks and micro-batches"
+    if pair.is_pooled and not stage.is_split_alike and pair.gap < math.inf:
+        yield f"over all rows of the step, whatever their rank or micro-batch, its sums differ by {gap_words(pair.gap)}"
     if pair.what == "gradient" and steps[0].clipped_by != steps[1].clipped_by:
         factors = f"{steps[0].clipped_by:.3g} in {a} and {steps[1].clipped_by:.3g} in {b}"
         yield f"clipping by norm scales the gradients by {factors}"
     if pair.what == "gradient" and not stage.is_split_alike:
         yield from _split_notes(stage, labels)
+    for side, moments in enumerate(stage.sides) if pair.what == "gradient" else ():
+        grads = [each.gradients[pair.names[side]] for each in moments if pair.names[side] in each.gradients]
+        if any(gap_between(grads[0], grad) > 1e-3 for grad in grads):
+            yield f"the ranks of {labels[side]} do not agree on it, so it is not reduced between them"
     if pair.what == "update":
         yield from _optimizer_notes(pair, labels)
     if pair.what == "weights":
@@ -161,8 +168,8 @@ def _split_notes(stage: Stage, labels: Labels) -> Iterator[str]:
         values = [value for moment in moments for loss in moment.step.losses for value in loss.values]
         if not values or any(value.size != 1 or value.nonfinite for value in values):
             return
-        split = counted(stage.passes(side), "pass") + f" on each of {len(moments)} ranks" * (len(moments) > 1)
-        parts.append(f"{sum(value.total for value in values):.6g} in {labels[side]} ({split})")
+        split = counted(stage.passes(side), "pass") + f", the mean of {len(moments)} ranks" * (len(moments) > 1)
+        parts.append(f"{sum(value.total for value in values) / len(moments):.6g} in {labels[side]} ({split})")
     yield f"the losses of the step add up to {' and '.join(parts)}"
 
 
@@ -219,7 +226,8 @@ def _agreed(stage: Stage, pair: Pair) -> str:
     elif weights := [each for each in earlier if each.what == "weights"]:
         parts.append("the initial weights" if pair.what != "weights" else counted(len(weights), "other parameter"))
     for what in ("batch", "output", "loss", "gradient", "update"):
-        same = [each for each in earlier if each.what == what and not each.is_input]
+        # What is all noise agrees only in a sense.
+        same = [each for each in earlier if each.what == what and not each.is_input and each.gap < 0.1]
         if same and what == pair.what:
             parts.append(subject(same[-1]) + f" (to {gap_words(same[-1].gap)})" * bool(same[-1].gap))
         elif same and not any(each.differs for each in stage.only(same[0].what)):

@@ -73,7 +73,7 @@ def _call_pairs(
     moments, calls = (ours[0], theirs[0]), (_by_name(ours), _by_name(theirs))
     partners: dict[int, Call] = {}
     pools: dict[int, tuple[list[Call], list[Call]]] = {}
-    for name, other in match_modules(ours[0].step.calls, theirs[0].step.calls, parameters).items():
+    for name, other in match_modules(ours[0].step, theirs[0].step, parameters).items():
         a, b = calls[0][name], calls[1][other]
         if not (stage.is_split_alike and len(a) == len(b)) and _with_grad(a) and _with_grad(b):
             a, b = _with_grad(a), _with_grad(b)

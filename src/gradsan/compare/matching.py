@@ -1,11 +1,11 @@
 """Which parameter or module of one side stands for which of the other."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 
 from gradsan.compare.sketches import Sketch, have_equal_bits
-from gradsan.compare.trace import Call
+from gradsan.compare.trace import Step
 
 Weights = Mapping[str, Sketch]
 
@@ -83,9 +83,9 @@ def _aligned(ours: Sequence[Hashable], theirs: Sequence[Hashable], *, is_strict:
             yield from zip(range(a, a_end), range(b, b_end), strict=True)
 
 
-def match_modules(ours: Iterable[Call], theirs: Iterable[Call], parameters: Mapping[str, str]) -> dict[str, str]:
+def match_modules(ours: Step, theirs: Step, parameters: Mapping[str, str]) -> dict[str, str]:
     """Those that hold the same parameters, and the others by their paths or else by their order."""
-    kinds = [{call.name: call.kind for call in calls} for calls in (ours, theirs)]
+    kinds = [{call.name: call.kind for call in step.calls} for step in (ours, theirs)]
     holders: dict[str, str] = {}
     for name, other in parameters.items():
         if owner_of(name) and owner_of(other):
@@ -98,7 +98,11 @@ def match_modules(ours: Iterable[Call], theirs: Iterable[Call], parameters: Mapp
             # An index into a Sequential may have moved.
             if other in kinds[1] and (kind == kinds[1][other] or not name.rpartition(".")[2].isdecimal()):
                 pairs.setdefault(name, other)
-    a, b, taken = list(kinds[0]), list(kinds[1]), set(pairs.values())
+    taken = set(pairs.values())
+    # A layer whose parameters have no counterpart, such as a fused one, has none either.
+    owners = [set(map(owner_of, step.parameters)) for step in (ours, theirs)]
+    a = [name for name in kinds[0] if name in pairs or name not in owners[0]]
+    b = [name for name in kinds[1] if name in taken or name not in owners[1]]
     tokens = [pairs.get(name, (kinds[0][name],)) for name in a], [n if n in taken else (kinds[1][n],) for n in b]
     rest = ((a[i], b[j]) for i, j in _aligned(*tokens, is_strict=False))
     return pairs | {name: other for name, other in rest if name not in pairs and other not in taken}

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from gradsan.compare.forward import forward_pairs
 from gradsan.compare.matching import match_parameters, owner_of
 from gradsan.compare.moments import Moment, moments_of
 from gradsan.compare.pairs import Pair, Stage, What, gap_between, middle
-from gradsan.compare.sketches import EPSILONS, Sketch, distance, have_equal_bits
+from gradsan.compare.sketches import EPSILONS, Sketch, distance, have_equal_bits, norm_of
 from gradsan.compare.trace import Trace
 
 Both = tuple[Moment, Moment]
@@ -101,11 +102,13 @@ class Pairing:
                 )
                 pair.decides = name in self._trained
                 yield pair
+        undone = _clips_to_undo(both)
         for name in _from_the_loss(both, names):
             other = names[name]
             if name in ours.gradients and other in theirs.gradients:
-                grad = theirs.gradients[other]
-                yield _pair("gradient", (name, other), ours.gradients[name], grad and self._theirs(name, grad), both)
+                a, b = ours.gradients[name], theirs.gradients[other]
+                a, b = a and a.scaled(1 / undone[0]), b and self._theirs(name, b).scaled(1 / undone[1])
+                yield replace(_pair("gradient", (name, other), a, b, both), is_unclipped=undone != (1, 1))
             if ours.step.is_whole or theirs.step.is_whole:
                 yield self._update(name, other, both)
 
@@ -125,6 +128,19 @@ class Pairing:
 def _pair(what: What, names: tuple[str, str], ours: Sketch | None, theirs: Sketch | None, both: Both) -> Pair:
     is_equal = have_equal_bits(ours, theirs)
     return Pair(what, names, (ours, theirs), both, 0.0 if is_equal else gap_between(ours, theirs), is_equal, True)
+
+
+def _clips_to_undo(both: Both) -> tuple[float, float]:
+    """Clipping by norm spreads one gradient's fault to all, and hides a factor that all share."""
+    ours, theirs = (each.step.clipped_by for each in both)
+    norms = [math.hypot(*map(norm_of, each.gradients.values())) for each in both]
+    if math.isclose(ours, theirs, rel_tol=1e-3) or not all(norms):
+        return 1.0, 1.0
+    # A side that seems not to clip may do so by hand.
+    is_hidden = max(ours, theirs) == 1 and math.isclose(norms[0], norms[1], rel_tol=0.05)
+    # Otherwise they differ in their limits, and not in what they clip.
+    is_the_cause = abs(math.log(norms[0] / ours * theirs / norms[1])) > abs(math.log(ours / theirs)) / 2
+    return (ours, theirs) if is_the_cause and not is_hidden else (1.0, 1.0)
 
 
 def _from_the_loss(both: Both, names: Mapping[str, str]) -> list[str]:

@@ -35,6 +35,8 @@ class Pair:
     is_pooled: bool = False
     # Of an update: the norm of the weights, times the rounding of their dtype.
     resolution: float = 0.0
+    # Of a gradient: it is as it was before clipping by norm.
+    is_unclipped: bool = False
     tolerance: float = 0.0
 
     @property
@@ -53,7 +55,10 @@ class Pair:
 def gap_between(ours: Sketch | None, theirs: Sketch | None) -> float:
     if not are_comparable(ours, theirs):
         return math.inf
-    return min(distance(ours, theirs) / (max(norm_of(ours), norm_of(theirs)) or 1.0), 2.0)
+    scale = max(norm_of(ours), norm_of(theirs)) or 1.0
+    # The estimate may fall short of what the norms prove. Their own rounding is far below this.
+    proven = abs(norm_of(ours) - norm_of(theirs)) / scale
+    return min(max(distance(ours, theirs) / scale, proven * (proven > 1e-3)), 2.0)
 
 
 def middle(gaps: Iterable[float]) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan.compare.pairs import Pair, gap_between
-from gradsan.compare.sketches import Sketch, norm_of, pooled_distance
+from gradsan.compare.sketches import EPSILONS, Sketch, norm_of, pooled_distance
 
 Kind = Literal["", "shape", "nonfinite", "missing", "zero", "sign", "factor", "transposed", "order", "random"]
 # A pattern must explain all of a difference but this share.
@@ -43,7 +43,7 @@ def pattern_of(pair: Pair) -> Pattern:
         return Pattern("zero")
     if pair.calls and pair.what == "output" and not pair.is_input and _drew_others(pair):
         return Pattern("random")
-    if pair.is_pooled:
+    if pair.is_pooled or pair.gap < 4 * EPSILONS["float32"] * (pair.epsilon > EPSILONS["float64"]):
         return Pattern()
     if (factor := factor_between(ours, theirs)) is not None:
         if abs(factor + 1) < 1e-3:

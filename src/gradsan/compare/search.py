@@ -1,10 +1,10 @@
 """Finds the first difference that matters, and the earliest one that explains it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import get_args
 
 from gradsan.compare.pairing import Pairing
-from gradsan.compare.pairs import Pair, Stage, What, gap_between, middle
+from gradsan.compare.pairs import Pair, Stage, What, middle
 from gradsan.compare.tolerances import CHAOS, Sensitivity, Tolerances
 
 # A difference this much smaller than a later one is not its cause.
@@ -60,8 +60,7 @@ def _cause(stage: Stage, proof: Pair, *, is_exact: bool) -> Pair:
     earlier = [pair for pair in earlier if not _is_absorbed(stage, pair)]
     largest = max((min(pair.gap, 1.0) for pair in earlier if pair.what == "output"), default=0.0)
     causes = (pair for pair in earlier if pair.what != "output" or pair.gap >= _TOO_SMALL * largest)
-    cause = next(causes, proof)
-    return _before_clipping(stage, cause) if cause.what == "gradient" else cause
+    return next(causes, proof)
 
 
 def _is_absorbed(stage: Stage, pair: Pair) -> bool:
@@ -74,15 +73,3 @@ def _is_absorbed(stage: Stage, pair: Pair) -> bool:
             return True
         call = stage.outer.get(id(call))
     return False
-
-
-def _before_clipping(stage: Stage, first: Pair) -> Pair:
-    """Clipping by norm spreads one gradient's fault to all, and hides a factor that all share."""
-    factors = [moment.step.clipped_by for moment in first.moments]
-    for pair in stage.only("gradient") if factors[0] != factors[1] else ():
-        ours, theirs = (each and each.scaled(1 / by) for each, by in zip(pair.sketches, factors, strict=True))
-        whole = replace(pair, sketches=(ours, theirs), gap=gap_between(ours, theirs))
-        if whole.differs:
-            stage.pairs[stage.pairs.index(pair)] = whole
-            return whole
-    return first

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Literal
 
 # The columns of G.
-SIDE = 5
+SIDE = 7
 # The norm, the sum of magnitudes (0 if not taken), the sum, the column sums times G, and the grid.
 _TOTAL, _SUMS, _GRID = 2, 3, 3 + SIDE
 LENGTH = _GRID + SIDE * SIDE

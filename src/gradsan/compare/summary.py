@@ -37,6 +37,12 @@ def summarized(found: Search, runs: list[Run]) -> Comparison:
     else:
         result.same, result.summary = True, f"A and B are the same within rounding {span}"
         result.notes += _rounding_notes(stages)
+    updates = [pair for pair in pairs if pair.what == "update"]
+    if found.parting and any(pair.scale for pair in updates) and not any(pair.differs for pair in updates):
+        result.notes.append(f"yet their updates agree {span}")
+    has_statistics = any("BatchNorm" in call.kind for stage in stages[:1] for call in stage.sides[0][0].step.calls)
+    if result.same and has_statistics and not any(pair.decides for pair in pairs if pair.what == "output"):
+        result.notes.append("BatchNorm's running statistics were not compared, since no evaluation was")
     if found.horizon is not None and stages:
         result.notes.append(f"from step {found.horizon} on, rounding alone has taken them too far apart to compare")
     result.notes += _pairing_notes(found, runs)

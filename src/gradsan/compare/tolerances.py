@@ -118,7 +118,9 @@ class Tolerances:
         # Rounding takes some inputs of a ReLU or a maximum to the other side of the kink.
         kinks = 0.0 if _is_systematic(pair) else min(30 * math.sqrt(forward), 0.1)
         if self._sensitivity is not None:
-            return max(kinks, self._measured(stage, pair, forward, "output"))
+            # On equal weights the nudges find the kinks too, and an output that differs is the likelier reason.
+            is_suspect = not stage.drift and any(each.differs for each in stage.only("output"))
+            return max(kinks * (not is_suspect), self._measured(stage, pair, forward, "output"))
         return max(kinks, min(4 * math.sqrt(forward), 0.45), self._as_before(pair))
 
     def _of_update(self, stage: Stage, pair: Pair) -> float:
@@ -127,14 +129,22 @@ class Tolerances:
         has_gradients = all(name in each.gradients for each, name in zip(pair.moments, pair.names, strict=True))
         if has_gradients and not gradients:
             return 0.0
+        is_linear = bool(steppings) and all(each.kind == "SGD" for each in steppings)
+        flips = 0.0 if is_linear or _is_systematic(pair) else _of_flipped_signs(pair, gradients)
         if self._sensitivity is not None:
-            return self._measured(stage, pair, gradients, "gradient", pair.names)
+            return max(flips, self._measured(stage, pair, gradients, "gradient", pair.names))
         gradients = gradients if has_gradients else min(_GAIN * stage.drift, 0.04)
-        if steppings and all(each.kind == "SGD" for each in steppings):
+        if is_linear:
             return 2 * _MARGIN * gradients
         # Adam makes a full step of a gradient that is only noise, as in a part of some biases.
         is_vector = any(each and len(each.shape) < 2 for each in pair.sketches)
-        return 2.0 if is_vector and not _is_systematic(pair) else _MARGIN * math.sqrt(gradients)
+        return 2.0 if is_vector and not _is_systematic(pair) else max(flips, _MARGIN * math.sqrt(gradients))
+
+
+def _of_flipped_signs(pair: Pair, gradients: float) -> float:
+    """Adam's first steps go by the gradient's signs. About this share of them flips, but a small tensor has few."""
+    size = max(each.size for each in pair.sketches if each)
+    return _MARGIN * math.sqrt(gradients + 1 / size) if size * gradients > 1e-3 else 0.0
 
 
 def _of_small_loss(stage: Stage, pair: Pair) -> float:

@@ -368,6 +368,13 @@ def without_wrappers(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
+def unwrapped(module: Any) -> Any:
+    """The model inside what compiles, checkpoints, shards or replicates it."""
+    children = dict(vars(module).get(MODULES, {}).items())
+    is_wrapper = len(children) == 1 and children.keys() <= _WRAPPERS | {"module"}
+    return unwrapped(*children.values()) if is_wrapper and None not in children.values() else module
+
+
 def is_piece_of_flat(tensor: Any) -> bool:
     """Whether FSDP1 has made it, which does not say where in the whole parameter it lies."""
     return not vars(tensor).keys().isdisjoint(("_fsdp_flattened", "_is_flat_param"))

@@ -79,7 +79,7 @@ for step in range(3 if "resume" in given else 0, 3 if "stop" in given else 20):
     own = slice(0 if "unsplit" in given else rank, None, ranks)
     optimizer.zero_grad()
     for x, y in zip(data[step, own].chunk(parts), labels[step, own].chunk(parts), strict=True):
-        loss = F.cross_entropy(model(x), y)
+        loss = F.cross_entropy((model.module if "bypassed" in given else model)(x), y)
         (loss / (1 if "undivided" in given else parts * ranks if "twice" in given else parts)).backward()
     optimizer.step()
 if "stop" in given:

@@ -13,7 +13,7 @@ from gradsan.common.units import dtype_words
 from gradsan.compare.sketches import CHECKSUMS, LENGTH, SIDE, Sketch, first_column_dim, pack
 from gradsan.probe import private, private_distributed
 from gradsan.probe.read import host
-from gradsan.probe.read.host import fetch
+from gradsan.probe.read.host import Streams, fetch
 from gradsan.probe.state.tensors import is_readable
 
 _PRIME = 2_147_483_647
@@ -199,6 +199,7 @@ class Sketcher:
         self._done: list[tuple[tuple[Tensor, Tensor], _Form, Detail, list[Pending]]] = []
         # About how many elements `_summed` holds.
         self._held = 0
+        self._streams = Streams()
 
     def add(self, tensors: Iterable[Any], detail: Detail = "plain") -> list[Pending | None]:
         """None for a tensor that is absent, empty or unreadable."""
@@ -223,14 +224,17 @@ class Sketcher:
         tensors, members = zip(*group, strict=True)
         values = torch.stack(tensors) if tensors[1:] else tensors[0]
         columns = _columns_of(values.reshape(len(tensors), form.rows, form.columns), form, detail)
+        self._streams.note([columns.products])
         parts, waiting = self._summed.setdefault((form, detail, columns.products.dtype), ([], []))
         parts.append(columns)
         waiting += members
         self._held += len(members) * (SIDE + 2) * form.columns
 
     def _flush(self) -> None:
+        self._streams.join()
         for (form, detail, _), (parts, waiting) in self._summed.items():
-            self._done.append((_totals(parts, form), form, detail, waiting))
+            self._done.append((totals := _totals(parts, form), form, detail, waiting))
+            self._streams.note(totals)
         self._summed, self._held = {}, 0
 
     def finish(self) -> None:

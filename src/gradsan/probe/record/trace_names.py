@@ -76,7 +76,11 @@ class TraceNames:
             if path is None and first is not None and self._may_scan():
                 path = self._names.of_module(weakref.ref(module))
             name = _plain(path) if path else f"{outer}.{type(module).__name__}" if outer else type(module).__name__
-            known = self._modules[id(module)] = weakref.ref(module), name, self._making(module, first)
+            known = self._modules[id(module)] = (
+                weakref.ref(module),
+                name,
+                self._making(private.unwrapped(module), first),
+            )
         return known[1:]
 
     def _may_scan(self) -> bool:

@@ -18,7 +18,7 @@ from gradsan.history.events import Update, Write
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Backward, Leaf, Stack, Value
-from gradsan.probe import private
+from gradsan.probe import private, private_distributed
 from gradsan.probe.graph.walk import Pass
 from gradsan.probe.read.randomness import generator_states
 from gradsan.probe.read.sketches import Detail
@@ -110,10 +110,10 @@ class Tracer(Sensor):
             lane.use(map(self.tensors.leaf_of, parameters_of(module)))
         # A wrapper such as DDP has the name of what it wraps.
         if outer is not None and name == outer.name:
-            outer.kind, outer.made = type(module).__name__, made
             return None
-        call = Call(name, type(module).__name__, len(lane.running), self.names.place(stack), made)
-        call.has_grad, call.is_training = torch.is_grad_enabled(), bool(vars(module).get("training"))
+        inner = private.unwrapped(module)
+        call = Call(name, type(inner).__name__, len(lane.running), self.names.place(stack), made)
+        call.has_grad, call.is_training = torch.is_grad_enabled(), bool(vars(inner).get("training"))
         step.calls[name, call.has_grad] += 1
         is_kept = step.calls[name, call.has_grad] <= _MOST_CALLS[call.has_grad]
         if is_kept:
@@ -197,14 +197,14 @@ class Tracer(Sensor):
             step.questions.append(([scale], partial(_unscale_loss, loss, values)))
             step.record.losses.append(loss)
         if is_by_hand:
-            lane.note_gradients(leaf for leaf in step.names if getattr(leaf.tensor(), "requires_grad", False))
-            step.record.is_whole = True
+            _end_by_hand(lane)
 
     def clipped_at(self, limit: float, norm: Any) -> None:
         if norm is not None and (lane := self._lane()) is not None:
             lane.open.clips += 1
+            whole = private.local_part(norm) if private_distributed.is_replicated(norm) else None
             answer = partial(_note_clip, lane.open.record, limit, lane.open.clips)
-            lane.open.questions.append(([copy_of_number(private.local_part(norm))], answer))
+            lane.open.questions.append(([copy_of_number(whole)], answer))
 
     def stepping(self, update: Update) -> None:
         with private.without_overrides():
@@ -236,6 +236,10 @@ class Tracer(Sensor):
     def written(self, write: Write, sources: tuple[Value, ...]) -> None:
         if (leaf := write.leaf) is not None and (lane := self._lane()) is not None:
             lane.open.written.add(leaf)
+            has_stepped = any(each.has_stepped for each in list(self.history.optimizers.values()))
+            # The program has an optimizer, but only to clear the gradients.
+            if not (has_stepped or lane.open.record.is_whole) and lane.open.record.losses and leaf in lane.open.names:
+                _end_by_hand(lane)
 
     def concluding(self) -> None:
         if not private.may_read_values():
@@ -248,6 +252,11 @@ class Tracer(Sensor):
                 # `--steps` ends a program before it applies the last gradients by hand.
                 record.is_whole &= not (is_by_hand and self.history.was_stopped)
                 self.deliver(thread, lane.close(looks_again=is_by_hand))
+
+
+def _end_by_hand(lane: TracedSteps) -> None:
+    lane.note_gradients(leaf for leaf in lane.open.names if getattr(leaf.tensor(), "requires_grad", False))
+    lane.open.record.is_whole = True
 
 
 def _dtypes(backward: Backward) -> set[str]:

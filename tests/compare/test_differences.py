@@ -68,7 +68,7 @@ TRAINING = """
         ("summed", 0, "loss", "loss", "factor", "8 is the number of samples in a batch in B"),
         ("zeroed", 0, "gradient", "model.3.weight", "zero", "is zero in B"),
         ("reversed", 0, "gradient", "model.3.weight", "sign", "and the gradient of `model.4.bias`"),
-        ("turned", 0, "gradient", "model.3.weight", "transposed", "loss.backward()"),
+        ("turned", 0, "gradient", "model.3.weight", "transposed", "loss.backward("),
         ("poisoned", 0, "gradient", "model.3.weight", "nonfinite", "has NaN in B"),
         ("clipped", 0, "gradient", "model.4.weight", "factor", "clipping by norm scales the gradients by 1 in A"),
         ("decayed", 3, "update", "model.4.weight", "factor", "`lr` is 0.1 in A and 0.05 in B"),

@@ -34,6 +34,8 @@ TRAINING = """
     data = torch.Generator().manual_seed(1)
     for step in range(8):
         x, y = torch.randn(8, 4, generator=data), torch.randint(3, (8,), generator=data)
+        if on("shuffled"):
+            x, y = x.flip(0), y.flip(0)
         if on("drawn") and step == 2:
             torch.rand(1)
         out = model(x + 1e-3 * (on("shifted") and step == 4))
@@ -81,6 +83,11 @@ def test_the_first_difference(tmp_path, word, step, what, name, pattern, said):
     first = result.first
     assert (first.step, first.what, first.name, first.pattern) == (step, what, name, pattern), text_of(result)
     assert said in text_of(result) and result.exit_status == 1
+
+
+def test_the_order_of_a_batch_takes_no_blame(tmp_path):
+    assert compared(tmp_path, TRAINING, "eval", "eval shuffled").same
+    assert compared(tmp_path, TRAINING, "eval", "eval shuffled negated").first.name == "model.3"
 
 
 def test_clipping_does_not_move_the_blame(tmp_path):

@@ -143,8 +143,8 @@ def _circumstances(stage: Stage, pair: Pair, labels: Labels) -> Iterator[str]:
             yield f"it is in eval mode in {labels[ours.is_training]} only"
         elif bool(ours.drew) != bool(theirs.drew):
             yield f"it draws random numbers in {labels[not ours.drew]} only"
-    if pair.is_pooled and not stage.is_split_alike and pair.gap < math.inf:
-        yield f"over all rows of the step, whatever their rank or micro-batch, its sums differ by {gap_words(pair.gap)}"
+    if pair.is_pooled and pair.gap < math.inf:
+        yield f"over all rows of the step, in any order, its sums differ by {gap_words(pair.gap)}"
     if pair.what == "gradient" and steps[0].clipped_by != steps[1].clipped_by:
         factors = f"{steps[0].clipped_by:.3g} in {a} and {steps[1].clipped_by:.3g} in {b}"
         yield f"clipping by norm scales the gradients by {factors}"

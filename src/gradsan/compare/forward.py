@@ -84,10 +84,19 @@ def _call_pairs(
             partners |= dict(zip(map(id, a), b, strict=True))
         elif a[0].has_grad == b[0].has_grad:
             pools[id(a[0])] = a, b
+    batches = [
+        pair
+        for a in ours[0].step.calls
+        if id(a) in partners
+        for pair in _single((a, partners[id(a)]), "batch", moments)
+    ]
+    is_reordered = _is_reordered([pair for pair in batches if pair.calls and pair.calls[0].has_grad])
     is_training = bool(stage.passes(0) or stage.passes(1))
     _events(theirs[0].step.calls, stage.outer)
     for call, part in _events(ours[0].step.calls, stage.outer):
-        if id(call) in partners:
+        if id(call) in partners and is_reordered and call.has_grad:
+            yield from _pooled([call], [partners[id(call)]], part, moments)
+        elif id(call) in partners:
             both = call, partners[id(call)]
             is_result = not (is_training and any(each.has_grad for each in both)) and part == "outputs"
             for pair in _single(both, part, moments):
@@ -95,6 +104,12 @@ def _call_pairs(
                 yield pair
         elif id(call) in pools:
             yield from _pooled(*pools[id(call)], part, moments)
+
+
+def _is_reordered(batches: list[Pair]) -> bool:
+    """Whether inputs and targets alike have their rows in another order, which need not matter."""
+    both = [(pair.gap, a, b) for pair in batches for a, b in [pair.sketches] if a and b]
+    return len(both) > 1 and all(0.01 < gap <= 2 and pooled_distance(a, b) < 1e-5 for gap, a, b in both)
 
 
 def _single(calls: tuple[Call, Call], part: str, moments: tuple[Moment, Moment]) -> Iterator[Pair]:

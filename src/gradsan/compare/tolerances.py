@@ -121,7 +121,9 @@ class Tolerances:
             # On equal weights the nudges find the kinks too, and an output that differs is the likelier reason.
             is_suspect = not stage.drift and any(each.differs for each in stage.only("output"))
             return max(kinks * (not is_suspect), self._measured(stage, pair, forward, "output"))
-        return max(kinks, min(4 * math.sqrt(forward), 0.45), self._as_before(pair))
+        spread = _MARGIN * math.sqrt(max(forward, stage.epsilon / 2)) if forward else 0.0
+        # A bias's gradient is a sum that mostly cancels. A fault would show in its weight's too.
+        return max(kinks, min(spread, 0.45) * (3 if _is_odd_vector(pair) else 1), self._as_before(pair))
 
     def _of_update(self, stage: Stage, pair: Pair) -> float:
         gradients = self._passed["gradient", pair.names[0]]
@@ -137,8 +139,7 @@ class Tolerances:
         if is_linear:
             return 2 * _MARGIN * gradients
         # Adam makes a full step of a gradient that is only noise, as in a part of some biases.
-        is_vector = any(each and len(each.shape) < 2 for each in pair.sketches)
-        return 2.0 if is_vector and not _is_systematic(pair) else max(flips, _MARGIN * math.sqrt(gradients))
+        return 2.0 if _is_odd_vector(pair) else max(flips, _MARGIN * math.sqrt(gradients))
 
 
 def _of_flipped_signs(pair: Pair, gradients: float) -> float:
@@ -152,6 +153,10 @@ def _of_small_loss(stage: Stage, pair: Pair) -> float:
     outputs = (each for each in stage.only("output") if each.calls and not each.calls[0].depth)
     sizes = [each.norm / math.sqrt(each.size) for output in outputs for each in output.sketches if each and each.size]
     return float(stage.epsilon ** _POWERS["loss"]) * max(sizes, default=1.0) / (pair.scale or 1.0)
+
+
+def _is_odd_vector(pair: Pair) -> bool:
+    return any(each and len(each.shape) < 2 for each in pair.sketches) and not _is_systematic(pair)
 
 
 def _is_systematic(pair: Pair) -> bool:

@@ -1,7 +1,7 @@
 """Computes the sketches of `compare/sketches.py` where the tensors lie."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any, Literal, NamedTuple
@@ -79,7 +79,7 @@ def _plain_form(dtype: torch.dtype, device: torch.device, shape: tuple[int, ...]
 
 
 def _prepared(tensor: Any) -> tuple[Tensor, _Form] | None:
-    if tensor is None or private.is_piece_of_flat(tensor):
+    if tensor is None or (type(tensor) is not Tensor and private.is_piece_of_flat(tensor)):
         return None
     values = private.local_part(tensor)
     offsets = {} if values is tensor else private_distributed.offsets_of(tensor)
@@ -104,6 +104,8 @@ def _prepared(tensor: Any) -> tuple[Tensor, _Form] | None:
 class Pending:
     """A sketch whose numbers are still to be computed or fetched."""
 
+    form: _Form
+    detail: Detail
     sketch: Sketch | None = None
 
 
@@ -167,36 +169,38 @@ def _squares(values: Tensor) -> Tensor:
     return torch.dot(flat, flat).view(1)
 
 
-def _totals(parts: Sequence[_Columns], form: _Form) -> tuple[Tensor, Tensor]:
-    """The checksums of all matrices, and one vector with their other numbers."""
+def _totals(parts: Sequence[_Columns], left: int) -> tuple[Tensor, Tensor]:
+    """For matrices with the same columns, from `left` on: their checksums, and one vector with their other numbers."""
     *sums, checksums, products = map(torch.cat, zip(*parts, strict=True)) if parts[1:] else parts[0]
-    across = _directions(form.corner[1] if form.corner else 0, form.columns, form.device, products.dtype)
+    across = _directions(left, products.shape[2], products.device, products.dtype)
     # They wrap around, so the checksums of shards add up.
     return (checksums * across.as_column).sum(1), torch.cat([*sums, torch.matmul(products, across.tall).view(-1)])
 
 
-def _sketches(checksums: Sequence[int], numbers: Sequence[float], form: _Form, detail: Detail) -> Iterator[Sketch]:
-    count, side, dtype = len(checksums), SIDE + 1, dtype_words(form.dtype)
-    for at, checksum in enumerate(checksums):
+def _settle(members: Sequence[Pending], checksums: Sequence[int], numbers: Sequence[float]) -> None:
+    count, side = len(members), SIDE + 1
+    for at, member in enumerate(members):
         witness, squares, magnitudes = numbers[at : 3 * count : count]
-        start = 3 * count + at * side * side
+        form, start = member.form, 3 * count + at * side * side
         product = list(numbers[start : start + side * side])
         # The first column of the other rows sums each row, which nothing needs.
         del product[side::side]
-        kept = [math.sqrt(squares), magnitudes * (detail == "magnitudes"), *product]
+        kept = [math.sqrt(squares), magnitudes * (member.detail == "magnitudes"), *product]
         # The squares of huge float64 numbers overflow.
-        packed = pack(kept if math.isfinite(squares) else [0.0] * LENGTH, is_precise=dtype == "float64")
+        packed = pack(kept if math.isfinite(squares) else [0.0] * LENGTH, is_precise=form.dtype is torch.float64)
         nonfinite: Any = "NaN" if math.isnan(witness) else "Inf" if math.isinf(witness) else ""
-        yield Sketch(dtype, form.shape, packed, checksum % CHECKSUMS, nonfinite, form.corner)
+        checksum = checksums[at] % CHECKSUMS
+        member.sketch = Sketch(dtype_words(form.dtype), form.shape, packed, checksum, nonfinite, form.corner)
 
 
 class Sketcher:
-    """Reads each tensor while it is in the cache, and does the rest for all of one form together."""
+    """Reads each tensor while it is in the cache, and does the rest for all that have the same columns together."""
 
     def __init__(self) -> None:
-        self._summed: dict[tuple[_Form, Detail, torch.dtype], tuple[list[_Columns], list[Pending]]] = {}
+        # By the first column, the number of columns, the device and the dtype of the sums.
+        self._summed: dict[tuple[int, int, torch.device, torch.dtype], tuple[list[_Columns], list[Pending]]] = {}
         # Numbers that wait to be fetched, and what they are of.
-        self._done: list[tuple[tuple[Tensor, Tensor], _Form, Detail, list[Pending]]] = []
+        self._done: list[tuple[tuple[Tensor, Tensor], list[Pending]]] = []
         # About how many elements `_summed` holds.
         self._held = 0
         self._streams = Streams()
@@ -207,7 +211,7 @@ class Sketcher:
         groups: dict[_Form, list[tuple[Tensor, Pending]]] = {}
         with private.unobserved():
             for prepared in map(_prepared, tensors):
-                found.append(pending := Pending() if prepared else None)
+                found.append(pending := Pending(prepared[1], detail) if prepared else None)
                 if prepared and pending:
                     group = groups.setdefault(form := prepared[1], [])
                     group.append((prepared[0], pending))
@@ -224,16 +228,18 @@ class Sketcher:
         tensors, members = zip(*group, strict=True)
         values = torch.stack(tensors) if tensors[1:] else tensors[0]
         columns = _columns_of(values.reshape(len(tensors), form.rows, form.columns), form, detail)
-        self._streams.note([columns.products])
-        parts, waiting = self._summed.setdefault((form, detail, columns.products.dtype), ([], []))
+        if form.device.type == "cuda":
+            self._streams.note([columns.products])
+        key = form.corner[1] if form.corner else 0, form.columns, form.device, columns.products.dtype
+        parts, waiting = self._summed.setdefault(key, ([], []))
         parts.append(columns)
         waiting += members
         self._held += len(members) * (SIDE + 2) * form.columns
 
     def _flush(self) -> None:
         self._streams.join()
-        for (form, detail, _), (parts, waiting) in self._summed.items():
-            self._done.append((totals := _totals(parts, form), form, detail, waiting))
+        for (left, *_), (parts, waiting) in self._summed.items():
+            self._done.append((totals := _totals(parts, left), waiting))
             self._streams.note(totals)
         self._summed, self._held = {}, 0
 
@@ -243,9 +249,8 @@ class Sketcher:
             self._flush()
         done, self._done = self._done, []
         fetched = iter(fetch([tensor for totals, *_ in done for tensor in totals]))
-        for (_, form, detail, members), checksums, numbers in zip(done, fetched, fetched, strict=False):
-            for member, sketch in zip(members, _sketches(checksums, numbers, form, detail), strict=True):
-                member.sketch = sketch
+        for (_, members), checksums, numbers in zip(done, fetched, fetched, strict=False):
+            _settle(members, checksums, numbers)
 
 
 def sketches_of(tensors: Iterable[Any]) -> list[Sketch | None]:

@@ -1,27 +1,23 @@
 """Shows a sensor each call of a module that runs outside compiled code."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradsan.history.values import Stack
 from gradsan.probe import private
 from gradsan.probe.guard import Guard
 from gradsan.probe.python.patches import Patches
-from gradsan.probe.state.stacks import Stacks
 
-# Called first, with the module, the stack and the arguments. What it returns is called with the result, or with None.
-Observer = Callable[[Any, Stack, Any, Any], Callable[[Any], None] | None]
+# Called first, with the module and the arguments. What it returns is called with the result, or with None.
+Observer = Callable[[Any, Any, Any], Callable[[Any], None] | None]
 
 
 @dataclass(eq=False)
 class ModuleCalls:
     guard: Guard
     patches: Patches
-    stacks: Stacks
     is_wanted: bool = True
 
     def install(self, observer: Observer) -> None:
@@ -31,7 +27,7 @@ class ModuleCalls:
             # A call inside backward is a checkpoint's second run.
             if private.current_node() is not None or private.is_replica(args[0]):
                 return None
-            return observer(args[0], self.stacks.above(sys._getframe(1)), args[1:], kwargs)
+            return observer(args[0], args[1:], kwargs)
 
         def call(original: Any, args: Any, kwargs: Any) -> Any:
             is_seen = self.is_wanted and not self.patches.are_originals_shown

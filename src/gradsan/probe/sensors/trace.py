@@ -29,6 +29,7 @@ from gradsan.probe.record.taps import Taps
 from gradsan.probe.record.trace_names import TraceNames, parameters_of
 from gradsan.probe.record.trace_steps import TracedSteps, keyed_tensors
 from gradsan.probe.sensor import Sensor
+from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import Tensors, groups_of
 from gradsan.probe.state.threads import Threads
 from gradsan.probe.state.tier import Tier
@@ -51,6 +52,7 @@ class Tracer(Sensor):
     names: TraceNames
     settings: Settings
     shards: Shards
+    stacks: Stacks
     taps: Taps
     tensors: Tensors
     threads: Threads
@@ -96,7 +98,7 @@ class Tracer(Sensor):
                 self.finished()
         return lane if lane.count < self.settings.trace_steps else None
 
-    def _calling(self, module: Any, stack: Stack, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+    def _calling(self, module: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         if (lane := self._lane(is_forward=True)) is None:
             return None
         if len(lane.running) > 1 and self._is_brief(lane) and not vars(module).get(private.MODULES):
@@ -112,7 +114,7 @@ class Tracer(Sensor):
         if outer is not None and name == outer.name:
             return None
         inner = private.unwrapped(module)
-        call = Call(name, type(inner).__name__, len(lane.running), self.names.place(stack), made)
+        call = Call(name, type(inner).__name__, len(lane.running), self.names.place(self.stacks.here()), made)
         call.has_grad, call.is_training = torch.is_grad_enabled(), bool(vars(inner).get("training"))
         step.calls[name, call.has_grad] += 1
         is_kept = step.calls[name, call.has_grad] <= _MOST_CALLS[call.has_grad]

@@ -66,8 +66,8 @@ def _widened(row: Tensor) -> Tensor:
 
 
 def _transfer(rows: list[Tensor]) -> list[Sequence[Any]]:
-    if len(rows) == 1 or is_on_host(rows[0]):
-        return [row.tolist() for row in rows]
+    if len(rows) == 1:
+        return [rows[0].tolist()]
     words = [row.view(_WORD) for row in rows]
     arrived, start = array("i", torch.cat(words).tolist()), 0
     found: list[Sequence[Any]] = []

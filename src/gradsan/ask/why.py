@@ -10,7 +10,7 @@ from gradsan.findings.model import Event, Finding
 from gradsan.history.log import History
 from gradsan.history.tracing import ancestors
 from gradsan.history.values import Value
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.graph.nodes import name_of
 from gradsan.probe.graph.walk import DEEPEST, Walk, walk_graph
 from gradsan.probe.state.names import Names
@@ -109,7 +109,7 @@ class _Question:
     def _tell_path(self, path: list[Any]) -> None:
         """From the loss back, as the gradient goes."""
         makers = self._monitor.history.makers() if self._monitor else {}
-        calls = list(dict.fromkeys(makers.get(private.sequence_of(node)) for node in path))
+        calls = list(dict.fromkeys(makers.get(sequences.sequence_of(node)) for node in path))
         if None in calls or not calls:
             names = _shortened([node_words(node.name()) for node in path], "...")
             self._notes.insert(0, f"from the loss back: {', '.join(names) or 'it is the loss itself'}")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from gradsan.common import debug
 from gradsan.history.log import History
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.graph.templates import Templates
 from gradsan.probe.guard import Guard
 from gradsan.probe.hooks.clipping import Clipping
@@ -110,12 +110,12 @@ class Probe:
     def rest(self) -> None:
         """Watch lightly although no step has ended, since the process does not train."""
         if self.tier.is_close:
-            self._rests_since = private.next_sequence()
+            self._rests_since = sequences.next_sequence()
             self.watch_lightly()
 
     def watch_closely(self, *, is_midway: bool) -> None:
         # A rest in which no node was made has missed no part of the step's graph.
-        is_midway &= self._rests_since != private.next_sequence()
+        is_midway &= self._rests_since != sequences.next_sequence()
         self._rests_since = None
         debug.log(f"step {self._history.step}: watching closely{', as the program does something new' * is_midway}")
         self.light.remove()

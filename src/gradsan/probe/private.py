@@ -12,13 +12,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter, methodcaller
-from threading import get_ident
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from gradsan.history.numbering import Numbering
 from gradsan.torchfacts.errors import ErrorKind
 from gradsan.torchfacts.operators import name_set
 
@@ -141,31 +139,6 @@ REPLICA_ENTRY = "_pre_forward"
 MODULE_CONVERSION = "_apply"
 _WRAPPERS = name_set("_orig_mod _checkpoint_wrapped_module _fsdp_wrapped_module")
 RECOMPUTATION_CHECK = "check_recomputed_tensors_match"
-
-
-# One for the process, since nodes outlive a watch.
-numbering = Numbering()
-# The key of a node's number in its `metadata`.
-STAMP = "gradsan.number"
-
-
-def is_engine_thread() -> bool:
-    """Whether this thread runs nodes for a pass that another one started."""
-    return bool(numbering.callers) and get_ident() not in numbering.callers and current_node() is not None
-
-
-def next_sequence() -> int:
-    """The number of the next node that this thread makes."""
-    if numbering.callers and is_engine_thread():
-        return numbering.of_engine(get_ident(), real_sequence())
-    return numbering.of_program(real_sequence()) if numbering.is_shifted else real_sequence()
-
-
-def sequence_of(node: Any) -> int:
-    if not numbering.is_shifted or type(node) is ACCUMULATOR:
-        return real_sequence_of(node)
-    number: int | None = node.metadata.get(STAMP)
-    return numbering.of_program(real_sequence_of(node)) if number is None else number
 
 
 @dataclass(frozen=True)
@@ -432,9 +405,6 @@ def keep_from_compiler(function: Any, *, callees_too: bool) -> None:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP if callees_too else _Action.DEFAULT))
 
 
-keep_from_compiler(next_sequence, callees_too=True)
-
-
 def register_script_builtin(function: Any, original: Any) -> None:
     """Let TorchScript compile calls to a wrapper as it does calls to the original."""
     operator = _find_builtin(original)
@@ -454,9 +424,9 @@ def self_test() -> None:
         raise Missing(missing[EVERYTHING])
     with without_overrides(), without_dispatch(), torch.inference_mode(False), torch.enable_grad():
         leaf = torch.ones(1, requires_grad=True, device="cpu")
-        before = next_sequence()
+        before = real_sequence()
         view = leaf.view(1)
-        if not hasattr(view.grad_fn, "_sequence_nr") or sequence_of(view.grad_fn) != before:
+        if not hasattr(view.grad_fn, "_sequence_nr") or real_sequence_of(view.grad_fn) != before:
             raise Missing("a working torch.autograd.graph.Node._sequence_nr")
         if not storage_of(view) == storage_of(leaf) != 0:
             raise Missing("a working torch._C._storage_id")

@@ -8,7 +8,7 @@ import sys
 from types import FrameType
 
 from gradsan.history.log import CALLS_KEPT, History
-from gradsan.probe import private
+from gradsan.probe import sequences
 from gradsan.probe.core import Probe
 from gradsan.probe.python.later import after_line
 
@@ -27,7 +27,7 @@ class Rest:
 
     def __init__(self, probe: Probe, history: History) -> None:
         self._probe, self._history = probe, history
-        self._born, self._sequence = history.tick(), private.next_sequence()
+        self._born, self._sequence = history.tick(), sequences.next_sequence()
         self._calls = 0
         probe.tier.review, probe.tier.calls_to_review = self._review, IDLE_CALLS
 
@@ -48,7 +48,7 @@ class Rest:
 
     def _may_train(self) -> bool:
         leaves = list(self._history.leaves.values())
-        return private.next_sequence() != self._sequence or any(leaf.made_clock > self._born for leaf in leaves)
+        return sequences.next_sequence() != self._sequence or any(leaf.made_clock > self._born for leaf in leaves)
 
     def _rest(self) -> None:
         if not self._trains():

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradsan.history.failures import Failure
 from gradsan.history.values import Backward, Stack
-from gradsan.probe import private
+from gradsan.probe import sequences
 from gradsan.probe.compiled.plan import Call
 from gradsan.probe.compiled.splice import Run, Splice
 from gradsan.probe.compiled.tracing import Planner
@@ -59,7 +59,7 @@ class Refusals(Part):
     def _add_backward(self, failure: Failure, run: Run) -> None:
         roots = [run.tensors[slot] for slot in run.plan.outputs if slot is not None and run.tensors[slot].requires_grad]
         history, values = self.history, self.tensors.values_in(roots, run.stack)
-        backward = Backward(run.stack, values, True, False, private.next_sequence(), history.tick(), history.step)
+        backward = Backward(run.stack, values, True, False, sequences.next_sequence(), history.tick(), history.step)
         failure.backward, backward.is_close = backward, True
         self.postmortem.add_graph(failure, backward, roots, ())
         failure.kinds = {kind: details for kind, details in failure.kinds.items() if kind not in _OF_THE_COMPILER}

@@ -12,7 +12,7 @@ from gradsan.common.muting import muted_warnings
 from gradsan.history.log import History
 from gradsan.history.values import Handle, Stack, Value
 from gradsan.numerics.isolation import random_state_kept
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.compiled.plan import Call, Plan, Slot
 from gradsan.probe.compiled.rerun import Rerun
 from gradsan.probe.compiled.splice import Run, Splice
@@ -68,7 +68,7 @@ class Replays:
         if runs and runs[-1].step != step:
             self._bytes = 0
         held = [arg if slot is None else Handle(arg) for slot, arg in zip(plan.inputs, args, strict=True)]
-        ran = Ran(plan, stack, held, {}, {}, step, self.history.tick(), private.next_sequence())
+        ran = Ran(plan, stack, held, {}, {}, step, self.history.tick(), sequences.next_sequence())
         if plan.witness is not None:
             ran.versions[plan.witness[0]] = private.version_of(args[plan.witness[0]])
         for at in plan.batch if plan.copy is not None and private.may_read_values() else ():
@@ -78,7 +78,7 @@ class Replays:
         return ran
 
     def after(self, ran: Ran) -> None:
-        ran.last = private.next_sequence()
+        ran.last = sequences.next_sequence()
         self._runs.append(ran)
 
     def run_of(self, sequence: int) -> Ran | None:

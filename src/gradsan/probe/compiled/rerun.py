@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Interpreter
 
-from gradsan.probe import private, private_compiler
+from gradsan.probe import private_compiler, sequences
 
 _HARMLESS_PACKAGES = frozenset({"torch", "builtins", "math", operator.add.__module__})
 _HARMLESS_OPERATORS = frozenset({"aten", "prims"})
@@ -62,11 +62,11 @@ class Rerun(Interpreter):
         return held.clone() if isinstance(held, torch.Tensor) else held
 
     def run_node(self, node: Any) -> Any:
-        name, first = self._prefix + node.meta["name"], private.next_sequence()
+        name, first = self._prefix + node.meta["name"], sequences.next_sequence()
         if getattr(node.target, "__name__", "") in private_compiler.BLOCKS:
             block = Rerun(self._copy.blocks[node.args[0].target], f"{name}.")
             block.results = self.results
             return block.run(*self.fetch_args_kwargs_from_env(node)[0][1:])
         result = super().run_node(node)
-        self.results[name] = result, first, private.next_sequence()
+        self.results[name] = result, first, sequences.next_sequence()
         return result

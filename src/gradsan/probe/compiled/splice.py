@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 
 from gradsan.history.events import Write
 from gradsan.history.values import COMPILED_IN, COMPILED_REGION, Stack, Value
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.compiled.plan import Call, Plan, Slot, Target
 from gradsan.probe.part import Part
 from gradsan.probe.record.calls import paired
@@ -157,7 +157,7 @@ class Splice(Part):
     def describe(self, run: Run, call: Call, target: Target, stack: Stack) -> Write:
         """Its storage is 0 for one of the graph's own tensors: the compiler turns writes to those into copies."""
         storage, version = run.states.get(target.slot.aliases[-1], (0, 0))
-        sequence, history = private.next_sequence(), self.history
+        sequence, history = sequences.next_sequence(), self.history
         if run.is_trace:
             storage, version, sequence = target.storage, target.version, call.last
         write = Write(call.op.name, stack, call.caller, storage, version, sequence, history.tick(), history.step)
@@ -177,7 +177,7 @@ class Splice(Part):
             if write.storage and run.nodes is None:
                 write.bumped_version = private.version_of(run.tensors[target.slot.aliases[-1]]) != write.version
                 self.sensors.written(write, sources)
-            self.writes.follow(call.op, write, sources, private.next_sequence())
+            self.writes.follow(call.op, write, sources, sequences.next_sequence())
             for old, tracked in zip(write.aliases, target.tracked, strict=False):
                 if (value := self.tensors.known(old())) is not None and value is not old:
                     value.tracked, value.first, value.last = tracked, 0, 0

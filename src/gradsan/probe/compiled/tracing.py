@@ -11,7 +11,7 @@ import torch
 from torch.fx.node import map_aggregate, map_arg
 
 from gradsan.history.values import Handle, Stack, StackEntry
-from gradsan.probe import private, private_compiler
+from gradsan.probe import private, private_compiler, sequences
 from gradsan.probe.compiled.ops import as_call
 from gradsan.probe.compiled.plan import Call, Plan, Result, Slot, Target
 from gradsan.probe.compiled.rerun import copy_of
@@ -60,18 +60,18 @@ class Trace:
         owners = {id(frame.owner): frame.owner for frame in frames}.values()
         modules = tuple(weakref.ref(owner) for owner in owners if issubclass(type(owner), torch.nn.Module))
         optimizer = next((owner for owner in owners if issubclass(type(owner), torch.optim.Optimizer)), None)
-        stack, sequence = tuple(entry for entry in entries if entry.is_user), private.next_sequence()
+        stack, sequence = tuple(entry for entry in entries if entry.is_user), sequences.next_sequence()
         self.nodes[node] = Traced(stack, entries[0], modules, optimizer, torch.is_grad_enabled(), sequence, sequence)
 
     def running(self, node: Any, args: Any, kwargs: Any) -> None:
         if traced := self.nodes.get(node):
-            traced.first = private.next_sequence()
+            traced.first = sequences.next_sequence()
             for tensor in tensors_in((*args, *kwargs.values())):
                 traced.versions[id(tensor)] = private.storage_of(tensor), private.version_of(tensor)
 
     def ran(self, node: Any, result: Any) -> None:
         if traced := self.nodes.get(node):
-            traced.last = private.next_sequence()
+            traced.last = sequences.next_sequence()
             for tensor in tensors_in((result,)):
                 traced.results[id(tensor)] = _shape_of(tensor), tensor.requires_grad, setup_of(tensor)
 

@@ -10,7 +10,7 @@ from gradsan.history.events import Write
 from gradsan.history.failures import Node
 from gradsan.history.log import History
 from gradsan.history.values import Handle, Leaf, Value
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.graph.walk import Walk
 from gradsan.probe.state.tensors import Tensors, describe, size_of
 from gradsan.torchfacts.errors import ErrorKind
@@ -43,7 +43,7 @@ def _slots(live: Any, overwritten: frozenset[str]) -> list[tuple[Saved, Any]]:
 
 def copy_nodes(walk: Walk) -> dict[Any, Node]:
     """By live node, a copy with its name, number and edges."""
-    nodes = {live: Node(live.name(), private.sequence_of(live)) for live in (*walk.nodes, *walk.accumulators)}
+    nodes = {live: Node(live.name(), sequences.sequence_of(live)) for live in (*walk.nodes, *walk.accumulators)}
     for live in walk.nodes:
         nodes[live].children = [nodes[child] for child, _ in live.next_functions if child in nodes]
     return nodes

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gradsan.history.numbering import Gap, Lane
-from gradsan.probe import private
+from gradsan.probe import sequences
 from gradsan.probe.graph.walk import keep_safe_to_free
-from gradsan.probe.private import ACCUMULATOR, STAMP, numbering, real_sequence_of
+from gradsan.probe.private import ACCUMULATOR, real_sequence_of
+from gradsan.probe.sequences import STAMP, numbering
 
 
 def stamp_inner_graph(roots: Iterable[Any], lane: Lane) -> None:
@@ -17,7 +18,7 @@ def stamp_inner_graph(roots: Iterable[Any], lane: Lane) -> None:
 
 def stamp_gradients(given: Iterable[Any], gradients: Iterable[Any], gap: Gap) -> None:
     """After a pass with `create_graph=True`: what lies behind its gradients, and not behind what it was given."""
-    _stamp({node: private.sequence_of(node) for node in _unstamped(given)})
+    _stamp({node: sequences.sequence_of(node) for node in _unstamped(given)})
     numbers, others = {}, []
     for node in _unstamped(gradients):
         real = real_sequence_of(node)

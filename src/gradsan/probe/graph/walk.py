@@ -10,7 +10,8 @@ from typing import Any
 from gradsan.history.tracing import breadth_first, leading_to
 from gradsan.history.values import Backward
 from gradsan.probe.graph.unwinding import SEGMENT, add_joints
-from gradsan.probe.private import ACCUMULATOR, keep_from_compiler, sequence_of
+from gradsan.probe.private import ACCUMULATOR, keep_from_compiler
+from gradsan.probe.sequences import sequence_of
 
 # How far back a graph is read to explain or draw it. The checks of a close pass read all of it.
 DEEPEST = 10_000

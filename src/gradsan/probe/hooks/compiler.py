@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from gradsan.history.values import Stack
-from gradsan.probe import private, private_compiler
+from gradsan.probe import private, private_compiler, sequences
 from gradsan.probe.compiled.plan import Plan
 from gradsan.probe.compiled.refusals import Refusals
 from gradsan.probe.compiled.replays import Ran, Replays
@@ -168,7 +168,7 @@ class Compiler(Part):
         is_step = optimizer is not None and self.optimizers.begin_compiled(optimizer)
         started = self.guard.run(self._start, plan, args) if self.tier.is_close or plan.makes_nodes else None
         ran, run = started or (None, None)
-        first = private.next_sequence()
+        first = sequences.next_sequence()
         mode.pause()
         try:
             outputs = compiled(*args)
@@ -197,7 +197,7 @@ class Compiler(Part):
             return ran, self.splice.start(plan, stack, args) if self.tier.is_close else None
 
     def _finish(self, run: Run, ran: Ran | None, outputs: Any, first: int) -> None:
-        last = private.next_sequence()
+        last = sequences.next_sequence()
         # After a fault, a sensor wants the values of every call.
         inside = self.replays.results_of(ran) if ran is not None and self.tier.follow is not None else {}
         with private.without_dispatch():

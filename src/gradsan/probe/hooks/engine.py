@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradsan.history.values import FROM_GRADIENT, Backward, Stack
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.compiled.reach import really_reached
 from gradsan.probe.compiled.splice import Splice
 from gradsan.probe.graph.templates import Templates
@@ -18,8 +18,8 @@ from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.listener import Listener, Requests
 from gradsan.probe.part import Part
-from gradsan.probe.private import numbering
 from gradsan.probe.record.failures import Failures
+from gradsan.probe.sequences import numbering
 from gradsan.probe.state.tensors import tensors_in
 from gradsan.torchfacts.operators import AUTOGRAD_GRAD
 
@@ -78,7 +78,7 @@ class Engine(Part):
         if run is None:
             return original(*args, **kwargs)
         before, passes[thread] = passes.get(thread), run.backward
-        if is_caller := before is None and not private.is_engine_thread():
+        if is_caller := before is None and not sequences.is_engine_thread():
             numbering.callers[thread] = real
         self.modes.current.pause()
         try:
@@ -108,7 +108,7 @@ class Engine(Part):
     def _run_routine(self, original: Any, args: Any, kwargs: Any, stack: Stack, real: int, thread: int) -> Any:
         """A light pass like many before it. Leaving out the general path saves a small model 3% of its time."""
         history, mode, passes = self.history, self.light.mode, self.threads.passes
-        sequence = private.next_sequence()
+        sequence = sequences.next_sequence()
         backward = Backward(stack, (), kwargs["accumulate_grad"], bool(args[2]), sequence, history.tick(), history.step)
         history.backwards.append(backward)
         self._previous, passes[thread], numbering.callers[thread] = (stack, real), backward, real
@@ -135,10 +135,10 @@ class Engine(Part):
         if private.TRACED_TENSORS.intersection([type(root).__name__ for root in roots]):
             return None
         history, count, stack = self.history, self.stacks.count, self.stacks.here()
-        sequence, accumulates = private.next_sequence(), kwargs["accumulate_grad"]
+        sequence, accumulates = sequences.next_sequence(), kwargs["accumulate_grad"]
         backward = Backward(stack, (), accumulates, bool(retains), sequence, history.tick(), history.step)
         backward.outer, run = self.threads.running_pass, Pass(backward, roots, _NO_WALK)
-        if backward.outer is not None and private.is_engine_thread():
+        if backward.outer is not None and sequences.is_engine_thread():
             stack = backward.stack = self.engine_threads.whole_stack(stack, backward.outer)
         shape = None if backward.outer else self._known_shape(backward, is_new_code=self.stacks.count != count)
         if self.tier.is_close:

@@ -5,11 +5,11 @@ from threading import get_ident
 from typing import Any
 
 from gradsan.history.values import Backward, Stack
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.graph.stamps import stamp_gradients, stamp_inner_graph
 from gradsan.probe.graph.walk import Pass, node_of, walk_whole
 from gradsan.probe.hooks.mode import Modes
-from gradsan.probe.private import numbering
+from gradsan.probe.sequences import numbering
 from gradsan.probe.state.tensors import tensors_in
 
 
@@ -24,7 +24,7 @@ class EngineThreads:
                 run.walk.before(node, self._meet)
 
     def _meet(self, outgoing: Any, incoming: Any) -> None:
-        if private.is_engine_thread():
+        if sequences.is_engine_thread():
             numbering.of_engine(get_ident(), private.real_sequence(), is_first=True)
             # The caller's mode is paused throughout a pass. This thread never runs anything else.
             mode = self.modes.current

@@ -7,7 +7,7 @@ import torch
 
 from gradsan.history.failures import Function
 from gradsan.history.tracing import ancestors
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.part import Part
 from gradsan.probe.record.failures import Failures
@@ -31,7 +31,7 @@ class FunctionHooks(Part):
     def _apply(self, original: Any, args: Any, kwargs: Any) -> Any:
         if self.threads.current.is_checking:
             return original(*args, **kwargs)
-        first, began = private.next_sequence(), self.history.tick()
+        first, began = sequences.next_sequence(), self.history.tick()
         try:
             result = original(*args, **kwargs)
         except Exception as error:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradsan.history.events import Write
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.part import Part
 from gradsan.probe.private import has_torch_function, overrides_are_on
@@ -210,6 +210,6 @@ class Light(Part):
             self.guard.run(self.failures.in_call, error, args, kwargs, [(args[0], w) for w in writes[:1]], frame)
             raise
         for write in writes:
-            write.sequence = private.next_sequence()
+            write.sequence = sequences.next_sequence()
             history.writes.append(write)
         return result

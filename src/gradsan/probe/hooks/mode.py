@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from gradsan.probe import private
 from gradsan.probe.guard import Guard
-from gradsan.probe.private import next_sequence
 from gradsan.probe.python.tracebacks import drop_own_frames
 from gradsan.probe.record.calls import Calls
 from gradsan.probe.record.failures import Failures
@@ -20,6 +19,7 @@ from gradsan.probe.record.ops import classify
 from gradsan.probe.record.properties import Properties
 from gradsan.probe.record.writes import Writes
 from gradsan.probe.sensor import Sensors
+from gradsan.probe.sequences import next_sequence
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tier import Tier
 from gradsan.torchfacts.operators import WRITING_KEYWORDS, Op, Role

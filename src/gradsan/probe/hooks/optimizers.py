@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradsan.history.events import Group, Update
 from gradsan.history.log import drop_dead
 from gradsan.history.values import Leaf, Optimizer, Stack
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.hooks.light import Light
 from gradsan.probe.hooks.mode import Modes
 from gradsan.probe.listener import Listener, Requests
@@ -122,7 +122,7 @@ class Optimizers(Part):
         stack = self.stacks.above(sys._getframe(2).f_back)
         if stack not in self._known or not (record.is_builtin and record.is_plain) or private.mode_count():
             return False
-        update = Update(record, stack, private.next_sequence(), history.tick(), history.step)
+        update = Update(record, stack, sequences.next_sequence(), history.tick(), history.step)
         steps[id(optimizer)] = update, False
         self.light.is_bypassed = record.has_stepped = True
         self.sensors.stepping(update)
@@ -139,7 +139,7 @@ class Optimizers(Part):
         if is_new and (self.tier.is_close or self.listener.look_closer() or self.settings.watch_steps):
             self._known.add(stack)
         record = self.record_of(optimizer, self.tier.is_close)
-        update = Update(record, stack, private.next_sequence(), self.history.tick(), self.history.step)
+        update = Update(record, stack, sequences.next_sequence(), self.history.tick(), self.history.step)
         # PyTorch's own optimizers hold no surprises, and watching their many small calls is slow.
         is_builtin = record.is_builtin
         self.threads.current.steps[id(optimizer)] = update, is_builtin
@@ -177,7 +177,7 @@ class Optimizers(Part):
                 raise
             finally:
                 self.threads.current.closures -= 1
-            update.sequence, update.clock = private.next_sequence(), self.history.tick()
+            update.sequence, update.clock = sequences.next_sequence(), self.history.tick()
             self.guard.run(self._applying, optimizer, update)
             return loss
 

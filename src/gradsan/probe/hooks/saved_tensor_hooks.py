@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.python.patches import Patches
 
 _MOST_SEQUENCES = 50_000
@@ -21,7 +21,7 @@ class SavedTensorHooks:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         # Nothing is known of the nodes before this one.
-        self._floor: float = math.inf if private.are_hooks_set() else private.next_sequence()
+        self._floor: float = math.inf if private.are_hooks_set() else sequences.next_sequence()
         self._packed: set[int] = set()
         # By thread, the sequence number at which each open block of hooks began.
         self._open: dict[int, list[int]] = {}
@@ -35,13 +35,13 @@ class SavedTensorHooks:
 
     def _enter(self, original: Any, args: Any, kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._open.setdefault(threading.get_ident(), []).append(private.next_sequence())
+        self._open.setdefault(threading.get_ident(), []).append(sequences.next_sequence())
         return result
 
     def _exit(self, original: Any, args: Any, kwargs: Any) -> Any:
         thread = threading.get_ident()
         if starts := self._open.get(thread):
-            self._packed.update(range(starts.pop(), private.next_sequence()))
+            self._packed.update(range(starts.pop(), sequences.next_sequence()))
             if not starts:
                 del self._open[thread]
             if len(self._packed) > _MOST_SEQUENCES:
@@ -50,10 +50,10 @@ class SavedTensorHooks:
 
     def _register(self, original: Any, args: Any, kwargs: Any) -> Any:
         # A saved tensor does not know its node.
-        self._floor = max(self._floor, private.next_sequence())
+        self._floor = max(self._floor, sequences.next_sequence())
         return original(*args, **kwargs)
 
     def _may_be_packed(self, node: Any) -> bool:
-        sequence = private.sequence_of(node)
+        sequence = sequences.sequence_of(node)
         is_in_open_block = any(sequence >= start for starts in list(self._open.values()) for start in starts[:1])
         return is_in_open_block or sequence < self._floor or sequence in self._packed

@@ -8,7 +8,8 @@ from gradsan.history.log import PAGE_SIZE
 from gradsan.history.values import RETURNED_BY, Stack, Value
 from gradsan.probe import private
 from gradsan.probe.part import Part
-from gradsan.probe.private import is_any_autocast_on, next_sequence
+from gradsan.probe.private import is_any_autocast_on
+from gradsan.probe.sequences import next_sequence
 from gradsan.probe.state.tensors import PLAIN, setup_of, shared_setup, tensors_in
 from gradsan.torchfacts.operators import Op, Role
 

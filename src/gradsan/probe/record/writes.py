@@ -9,7 +9,7 @@ import torch
 
 from gradsan.history.events import Write
 from gradsan.history.values import Stack, Value
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.part import Part
 from gradsan.probe.record.ops import written_arguments
 from gradsan.probe.state.tensors import DETACHERS, setup_of, tensors_in
@@ -55,7 +55,7 @@ class Writes(Part):
     def describe(self, op: str, tensor: Any, stack: Stack, frame: FrameType | None) -> Write:
         history, storage = self.history, private.storage_of(tensor)
         entry = self.stacks.entry(frame) if frame else None
-        version, sequence = private.version_of(tensor), private.next_sequence()
+        version, sequence = private.version_of(tensor), sequences.next_sequence()
         write = Write(op, stack, entry, storage, version, sequence, history.tick(), history.step)
         write.aliases = self.tensors.aliases_of(self.tensors.value_of(tensor, stack), storage)
         return write
@@ -99,7 +99,7 @@ class Writes(Part):
             is_paired = op.name.startswith(private.FOREACH)
             for index, (tensor, write) in enumerate(pending):
                 write.bumped_version = private.version_of(tensor) != write.version
-                write.sequence = private.next_sequence()
+                write.sequence = sequences.next_sequence()
                 self.history.writes.append(write)
                 # `_foreach_` functions pair their lists up.
                 paired = others[index :: len(pending)] if is_paired else others

@@ -26,7 +26,7 @@ from gradsan.history.values import (
     StackEntry,
     Value,
 )
-from gradsan.probe import private, private_distributed
+from gradsan.probe import private, private_distributed, sequences
 from gradsan.probe.graph.walk import Pass, Walk
 from gradsan.probe.listener import Outlet
 from gradsan.probe.read.leaves import LiveLeaves
@@ -183,7 +183,7 @@ class Gradients(Sensor):
         self._apply(leaves, update.optimizer, update.stack)
 
     def _apply(self, leaves: list[Leaf], by: Optimizer | StackEntry | None, stack: Stack) -> None:
-        applied = Applied(tuple(leaves), by, stack, private.next_sequence(), self.history.tick(), self.history.step)
+        applied = Applied(tuple(leaves), by, stack, sequences.next_sequence(), self.history.tick(), self.history.step)
         self.outlet.emit(applied)
         for leaf in leaves:
             leaf.applied = applied

@@ -14,7 +14,7 @@ from gradsan.history.evidence import ChangedSave, SavesCompared
 from gradsan.history.log import STEPS_KEPT, History
 from gradsan.history.tracing import makers_behind
 from gradsan.history.values import Handle, Mark, Stack, Value, node_maker
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.graph.nodes import edges_reading, name_of
 from gradsan.probe.graph.outlines import Outline
 from gradsan.probe.graph.walk import Pass
@@ -98,7 +98,7 @@ class Overwrites(Sensor):
     _bytes: int = 0
     # Changes up to this clock and sequence number are forgotten, so nodes from before cannot be judged.
     _horizon: tuple[int, int] = 0, 0
-    _first_sequence: int = field(default_factory=private.next_sequence)
+    _first_sequence: int = field(default_factory=sequences.next_sequence)
     # The writes that reached a saved tensor without a sample, and the step until which to wait for them to come again.
     _awaited: dict[Stack, int] = field(default_factory=dict)
 
@@ -140,7 +140,7 @@ class Overwrites(Sensor):
         self, route: Route, culprit: Write | Update | Stack, tensor: Any, stack: Stack, *, is_hidden: bool
     ) -> None:
         """Beyond its quota a hidden write is still logged: if it hits a saved tensor, the quota is lifted."""
-        if private.next_sequence() == self._first_sequence:
+        if sequences.next_sequence() == self._first_sequence:
             return
         is_granted = self._quota.grants(stack, self.history.step)
         if not (is_granted or is_hidden) or not private.may_read_values():
@@ -154,7 +154,7 @@ class Overwrites(Sensor):
     def _log(
         self, route: Route, culprit: Write | Update | Stack, storage: int, region: Region | None, sample: Any
     ) -> Change:
-        when = private.next_sequence(), self.history.tick(), self.history.step
+        when = sequences.next_sequence(), self.history.tick(), self.history.step
         change = Change(route, culprit, storage, region, sample, *when, self.threads.acting)
         self._changes.append(change)
         self._bytes += size_of(sample.values) if sample else 0
@@ -198,7 +198,7 @@ class Overwrites(Sensor):
         makers = None
         found: list[_Comparison] = []
         for node in reversed(run.walk.nodes):
-            sequence = private.sequence_of(node)
+            sequence = sequences.sequence_of(node)
             if sequence >= newest:
                 break
             for index, (_, tensor) in enumerate(private.saved_tensors(node)):
@@ -267,7 +267,7 @@ class Overwrites(Sensor):
         base = private.base_of(tensor)
         owner = self.tensors.known_leaf(tensor if base is None else base)
         facts = name, describe(tensor), size_of(tensor), changes[0].route, (), owner, (), self.tensors.known(tensor)
-        maker = maker or self.history.inferred.get(private.sequence_of(node))
+        maker = maker or self.history.inferred.get(sequences.sequence_of(node))
         save = ChangedSave(run.backward, node.name(), maker and node_maker(maker), *facts)
         found.append(_Comparison(id(node), edges, changes, differs, save))
 

@@ -12,8 +12,9 @@ from gradsan.history.values import Leaf, Value
 from gradsan.probe.graph.nodes import name_of
 from gradsan.probe.graph.walk import Pass, children_of
 from gradsan.probe.listener import Outlet
-from gradsan.probe.private import ACCUMULATOR, sequence_of
+from gradsan.probe.private import ACCUMULATOR
 from gradsan.probe.sensor import Sensor
+from gradsan.probe.sequences import sequence_of
 from gradsan.probe.state.tensors import Tensors
 from gradsan.torchfacts.nodes import VIEWS
 

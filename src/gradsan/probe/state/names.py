@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from gradsan.history.values import Handle, Leaf, Value
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.probe.private import BUFFERS, MODULES, PARAMETERS
 from gradsan.probe.state.stacks import Stacks
 from gradsan.probe.state.tensors import PLAIN, Tensors
@@ -158,7 +158,7 @@ class Names:
             if type(thing) not in PLAIN or not thing.requires_grad:
                 return False
             try:
-                return thing.grad_fn is not None and private.sequence_of(thing.grad_fn) == tensor
+                return thing.grad_fn is not None and sequences.sequence_of(thing.grad_fn) == tensor
             except RuntimeError:
                 return False
 

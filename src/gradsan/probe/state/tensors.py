@@ -9,7 +9,7 @@ import torch
 from gradsan.common.units import dtype_words
 from gradsan.history.log import PAGE_SIZE, History
 from gradsan.history.values import Handle, Leaf, Setup, Stack, Value
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 from gradsan.torchfacts.operators import UNSEEN, Op
 
 Tensor = torch.Tensor
@@ -132,7 +132,7 @@ class Tensors:
         """Log the call that gave a tensor its current value. `first` is the sequence number before the call."""
         value = self.history.values[id(tensor)] = self.unlisted(tensor, op, stack, inputs, tensor.requires_grad)
         if first is not None:
-            value.first, value.last = first, private.next_sequence()
+            value.first, value.last = first, sequences.next_sequence()
         return value
 
     def known_leaf(self, tensor: Any) -> Leaf | None:

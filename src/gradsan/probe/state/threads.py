@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from gradsan.history.events import Update
 from gradsan.history.values import Backward, Leaf, Stack
-from gradsan.probe import private
+from gradsan.probe import private, sequences
 
 
 class _PerThread(threading.local):
@@ -45,7 +45,7 @@ class Threads:
     def acting(self) -> int:
         """This thread or, for one of the engine's, the thread that waits for it."""
         thread = threading.get_ident()
-        return next(iter(self.passes.copy()), thread) if private.is_engine_thread() else thread
+        return next(iter(self.passes.copy()), thread) if sequences.is_engine_thread() else thread
 
     @property
     def is_stepping(self) -> bool:
